@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(ddplaunch VERSION 0.1.0 LANGUAGES CXX)
+project(ddplaunch VERSION 0.2.0 LANGUAGES CXX)
 
 option(DDPLAUNCH_BUILD_EXAMPLES "Build the example trainers (needs zlib)" ${PROJECT_IS_TOP_LEVEL})
 option(DDPLAUNCH_BUILD_TESTS "Build the tests and the benchmark (needs GoogleTest)" OFF)
@@ -25,6 +25,7 @@ find_package(fmt CONFIG REQUIRED)
 find_package(spdlog CONFIG REQUIRED)
 find_path(HWLOC_INCLUDE_DIR hwloc.h REQUIRED)
 find_library(HWLOC_LIBRARY hwloc REQUIRED)
+find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
 
 if(TARGET torch_cuda)
   set(DDPLAUNCH_WITH_CUDA ON)

@@ -1,6 +1,7 @@
 add_library(ddplaunch_common STATIC
   cores.cpp
   debugger.cpp
+  disk_file.cpp
   environment.cpp
   files.cpp
   log.cpp

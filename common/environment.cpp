@@ -20,6 +20,7 @@ constexpr const char* kLogEveryVariable = "DDPLAUNCH_LOG_EVERY";
 constexpr const char* kDevicesVariable = "DDPLAUNCH_DEVICES";
 constexpr const char* kStrictVariable = "DDPLAUNCH_STRICT_PLACEMENT";
 constexpr const char* kGpusPerRankVariable = "DDPLAUNCH_GPUS_PER_RANK";
+constexpr const char* kMaxStepsVariable = "DDPLAUNCH_MAX_STEPS";
 constexpr int kNoLimit = std::numeric_limits<int>::max();
 
 std::string required(const Variables& variables, const std::string& name) {
@@ -115,6 +116,7 @@ void write_settings(const Settings& settings, Variables& variables) {
   if (settings.log_every_steps) {
     variables[kLogEveryVariable] = std::to_string(*settings.log_every_steps);
   }
+  if (settings.max_steps) variables[kMaxStepsVariable] = std::to_string(*settings.max_steps);
 }
 
 Settings read_settings(const Variables& variables) {
@@ -125,7 +127,8 @@ Settings read_settings(const Variables& variables) {
   read(kDeviceVariable, parse_device, settings.device);
   read(kBackendVariable, parse_backend, settings.backend);
   read(kTimeoutVariable, parse_duration, settings.collective_timeout);
-  read(kLogEveryVariable, parse_log_every, settings.log_every_steps);
+  read(kLogEveryVariable, parse_steps, settings.log_every_steps);
+  read(kMaxStepsVariable, parse_steps, settings.max_steps);
   read(kDevicesVariable, parse_devices, settings.devices);
   read(kGpusPerRankVariable, parse_gpus_per_rank, settings.gpus_per_rank);
   read(kStrictVariable, parse_switch, settings.strict_placement);

@@ -16,7 +16,7 @@ enum ExitCode : std::uint8_t {
   kExitSuccess = 0,
   kExitFailure = 1,
   kExitUsage = 2,
-  kExitRunAgain = 75,  // Reserved for a job that stopped with its state saved.
+  kExitRunAgain = 75,  // Stopped on request, with its state saved.
   kExitHang = 124,
   kExitLauncherFailed = 125,
   kExitCannotRun = 126,

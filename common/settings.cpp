@@ -60,7 +60,7 @@ BackendKind parse_backend(std::string_view text, std::string_view source) {
   return parse_choice<BackendKind>(text, source, kBackendNames);
 }
 
-int parse_log_every(std::string_view text, std::string_view source) {
+int parse_steps(std::string_view text, std::string_view source) {
   return parse_integer(text, source, 1, std::numeric_limits<int>::max());
 }
 

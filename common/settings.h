@@ -20,6 +20,7 @@ struct Settings {
   std::vector<int> devices{};          // Each local rank's GPU. Empty: rank N takes GPU N.
   bool strict_placement = false;
   int gpus_per_rank = 1;
+  std::optional<int> max_steps{};
 
   bool operator==(const Settings&) const = default;
 };
@@ -27,7 +28,7 @@ struct Settings {
 // `source` names the flag or variable, for the usage Error.
 DeviceKind parse_device(std::string_view text, std::string_view source);
 BackendKind parse_backend(std::string_view text, std::string_view source);
-int parse_log_every(std::string_view text, std::string_view source);
+int parse_steps(std::string_view text, std::string_view source);
 int parse_gpus_per_rank(std::string_view text, std::string_view source);
 // Accepts 2,3 and 0-3, with spaces, and with cuda: before a number.
 std::vector<int> parse_devices(std::string_view text, std::string_view source);

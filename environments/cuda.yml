@@ -20,6 +20,7 @@ dependencies:
   - fmt=12.1
   - cli11=2.7
   - libhwloc=2.15
+  - xxhash=0.8
   - zlib=1.3
   - gtest=1.17
   - gmock=1.17

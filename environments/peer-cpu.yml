@@ -4,3 +4,4 @@ dependencies:
   - pytorch=2.14.1=cpu_mkl*
   - python=3.13
   - numpy=2
+  - safetensors=0.7

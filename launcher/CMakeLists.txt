@@ -2,6 +2,7 @@ add_library(ddplaunch_launcher_parts STATIC
   cli/command_line.cpp
   cli/commands.cpp
   cli/flag_set.cpp
+  cli/inspect.cpp
   cli/launch_flags.cpp
   cli/queries.cpp
   cli/torchrun_flags.cpp
@@ -12,6 +13,7 @@ add_library(ddplaunch_launcher_parts STATIC
   daemon/control_server.cpp
   daemon/daemon.cpp
   daemon/job_directory.cpp
+  daemon/save_requests.cpp
   daemon/stack_requests.cpp
   output/capture.cpp
   output/lines.cpp

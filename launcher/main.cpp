@@ -33,6 +33,7 @@ int launch(int argc, char** argv) {
   const auto line = parse_command_line({argv + 1, argv + argc}, environment);
   if (!line) return kExitSuccess;
   if (line->query) return run_query(*line->query, environment);
+  if (line->inspection) return run_inspect(*line->inspection);
   if (line->check) return run_check(*line, *line->check, DDPLAUNCH_WORKER_HAS_CUDA, environment);
   return run_program(*line, DDPLAUNCH_WORKER_HAS_CUDA, environment);
 }

@@ -1,3 +1,11 @@
-add_library(ddplaunch_proto STATIC control.cpp error_file.cpp messages.cpp progress.cpp)
+add_library(ddplaunch_proto STATIC
+  checkpoint_listing.cpp
+  checksum.cpp
+  control.cpp
+  error_file.cpp
+  manifest.cpp
+  messages.cpp
+  progress.cpp)
+target_include_directories(ddplaunch_proto SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
 target_link_libraries(ddplaunch_proto PUBLIC ddplaunch_common PRIVATE Boost::json)
 set_target_properties(ddplaunch_proto PROPERTIES UNITY_BUILD ON)

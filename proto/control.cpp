@@ -11,6 +11,7 @@
 
 namespace ddplaunch::proto {
 
+BOOST_DESCRIBE_STRUCT(SaveResult, (), (step, obstacle))
 BOOST_DESCRIBE_STRUCT(RankStatus, (), (rank, pid, device, state, step, collective))
 BOOST_DESCRIBE_STRUCT(JobStatus, (),
                       (id, state, command, directory, started, detached, attempt, ranks, log_dir,
@@ -19,12 +20,23 @@ BOOST_DESCRIBE_STRUCT(JobStatus, (),
 namespace {
 
 // In the order of the enumerators.
-constexpr std::array<std::string_view, 6> kRequests{"status", "logs", "follow_logs",
-                                                    "stacks", "stop", "wait"};
+constexpr std::array<std::string_view, 7> kRequests{"status", "logs", "follow_logs", "stacks",
+                                                    "stop",   "wait", "save"};
 
 std::string line_of(json::object fields) {
   fields["version"] = kVersion;
   return json::serialize(fields) + '\n';
+}
+
+template <class Answer>
+std::optional<Answer> decode_answer(std::string_view line) {
+  try {
+    const json::value fields = parse_json(line);
+    if (fields.at("version") != kVersion) return std::nullopt;
+    return json::value_to<Answer>(fields);
+  } catch (const boost::system::system_error&) {
+    return std::nullopt;
+  }
 }
 
 }  // namespace
@@ -55,13 +67,15 @@ std::string encode_status(const JobStatus& status) {
 }
 
 std::optional<JobStatus> decode_status(std::string_view line) {
-  try {
-    const json::value fields = parse_json(line);
-    if (fields.at("version") != kVersion) return std::nullopt;
-    return json::value_to<JobStatus>(fields);
-  } catch (const boost::system::system_error&) {
-    return std::nullopt;
-  }
+  return decode_answer<JobStatus>(line);
+}
+
+std::string encode_save_result(const SaveResult& result) {
+  return line_of(json::value_from(result).as_object());
+}
+
+std::optional<SaveResult> decode_save_result(std::string_view line) {
+  return decode_answer<SaveResult>(line);
 }
 
 }  // namespace ddplaunch::proto

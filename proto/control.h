@@ -10,8 +10,9 @@
 // What the command line asks of a running job: one line on its socket, and then the answer.
 namespace ddplaunch::proto {
 
-// kStacks and the two for logs are answered with plain text, and the rest with a JobStatus.
-enum class Request : std::uint8_t { kStatus, kLogs, kFollowLogs, kStacks, kStop, kWait };
+// kStacks and the two for logs are answered with plain text, kSave with a SaveResult, and the rest
+// with a JobStatus.
+enum class Request : std::uint8_t { kStatus, kLogs, kFollowLogs, kStacks, kStop, kWait, kSave };
 
 inline constexpr std::size_t kMaxRequestBytes = 1024;
 
@@ -19,6 +20,14 @@ std::string encode_request(Request request);
 std::optional<Request> decode_request(std::string_view line);
 // The answer to a line that is no request.
 std::string encode_refusal(std::string_view reason);
+
+struct SaveResult {
+  std::optional<std::int64_t> step{};  // Of the checkpoint, which is on disk.
+  std::string obstacle{};              // If there is none.
+};
+
+std::string encode_save_result(const SaveResult& result);
+std::optional<SaveResult> decode_save_result(std::string_view line);
 
 struct RankStatus {
   int rank = 0;

@@ -43,6 +43,11 @@ struct alignas(64) ProgressBoard::Seat {
   std::atomic<std::int64_t> step;
   std::atomic<bool> waiting;
   std::atomic<bool> has_stack;
+  std::atomic<bool> can_save;
+  std::atomic<Order> order;
+  std::atomic<std::uint64_t> saves_requested;
+  std::atomic<std::uint64_t> saves_served;
+  std::atomic<std::int64_t> saved_step;
   alignas(64) std::array<Call, 64> recent_calls;  // A rank may queue many on its GPU.
   std::array<char, 4096> stack;
 };
@@ -88,6 +93,23 @@ void ProgressBoard::beat(int seat) const { ++at(seat).beats; }
 void ProgressBoard::post_stack(int seat, std::string_view stack) const {
   store_text(at(seat).stack, stack);
   at(seat).has_stack = true;
+}
+
+void ProgressBoard::give_order(int seat, Order order) const { at(seat).order = order; }
+Order ProgressBoard::order(int seat) const { return at(seat).order; }
+std::uint64_t ProgressBoard::request_save(int seat) const { return ++at(seat).saves_requested; }
+std::uint64_t ProgressBoard::saves_requested(int seat) const { return at(seat).saves_requested; }
+
+// The count is written last and read first, so that the step is never older than it.
+void ProgressBoard::set_saves(int seat, const Saves& saves) const {
+  at(seat).can_save = saves.possible;
+  at(seat).saved_step = saves.step;
+  at(seat).saves_served = saves.served;
+}
+
+Saves ProgressBoard::saves(int seat) const {
+  return {
+      .possible = at(seat).can_save, .served = at(seat).saves_served, .step = at(seat).saved_step};
 }
 
 Progress ProgressBoard::read(int seat) const {

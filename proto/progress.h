@@ -23,6 +23,22 @@ struct Progress {
   std::uint64_t beats = 0;  // Other signs of life.
 };
 
+// What the launcher means by the signal that it is about to send.
+enum class Order : std::uint8_t {
+  kNone,
+  kSaveAndStop,
+  kAbandon,  // A rank has failed or hangs, so there can be no save.
+};
+
+// A rank's answer to the launcher's requests for a checkpoint.
+struct Saves {
+  static constexpr std::int64_t kDeclined = -1;
+
+  bool possible = false;     // Its trainer has opened checkpoints.
+  std::uint64_t served = 0;  // How many requests a checkpoint on disk has met.
+  std::int64_t step = 0;     // That checkpoint's, or kDeclined.
+};
+
 // Memory that a launcher shares with its workers, with a seat for each. A worker notes its progress
 // with a few stores, and the launcher can read it even when that worker is stuck or dead.
 class ProgressBoard {
@@ -38,6 +54,16 @@ class ProgressBoard {
   void set_step(int seat, std::int64_t step) const;
   void beat(int seat) const;
   void post_stack(int seat, std::string_view stack) const;
+
+  // The launcher writes these, and a signal handler may read them.
+  void give_order(int seat, Order order) const;
+  Order order(int seat) const;
+  // Returns the number of requests so far.
+  std::uint64_t request_save(int seat) const;
+  std::uint64_t saves_requested(int seat) const;
+
+  void set_saves(int seat, const Saves& saves) const;
+  Saves saves(int seat) const;
 
   Progress read(int seat) const;
   // Nothing if the seat has not come to that call, or is far past it.

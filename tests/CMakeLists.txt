@@ -7,13 +7,18 @@ set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 include_directories(${PROJECT_SOURCE_DIR})
 
-ddplaunch_add_trainer(workloads bench/workloads.cpp)
+ddplaunch_add_trainer(workloads bench/models.cpp bench/saves.cpp bench/workloads.cpp)
+set_target_properties(workloads PROPERTIES UNITY_BUILD ON)
 target_link_libraries(workloads PRIVATE CLI11::CLI11 fmt::fmt)
 
 # The benchmark above is timed. What follows is not, and optimizing would double its build.
 add_compile_options(-O0)
 set(CMAKE_UNITY_BUILD ON)
 set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
+
+# scripts/fuzz builds this with Clang. Here it is only compiled, and so linted.
+add_library(readers_fuzzer OBJECT fuzz/readers_fuzzer.cpp)
+target_link_libraries(readers_fuzzer PRIVATE ddplaunch_plain)
 
 add_subdirectory(support)
 add_subdirectory(unit)

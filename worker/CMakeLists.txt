@@ -3,18 +3,24 @@ set(public_dirs ${CMAKE_CURRENT_SOURCE_DIR}/include ${CMAKE_CURRENT_BINARY_DIR}/
 
 # These read none of LibTorch's large headers, so they do without the precompiled one.
 add_library(ddplaunch_plain STATIC
+  checkpoint/keeper.cpp
+  checkpoint/requests.cpp
   comm/lockstep.cpp
   comm/shm_exchange.cpp
   comm/shm_segment.cpp
   data/prefetcher.cpp
   data/sample_order.cpp
+  formats/pickle.cpp
+  formats/pickled_tensors.cpp
+  formats/safetensors.cpp
   metrics/report.cpp
   metrics/stragglers.cpp
   runtime/trainer_file.cpp
-  runtime/trainer_library.cpp)
-target_include_directories(ddplaunch_plain PRIVATE ${public_dirs})
-target_include_directories(ddplaunch_plain SYSTEM PRIVATE ${TORCH_INCLUDE_DIRS})
-target_link_libraries(ddplaunch_plain PUBLIC ddplaunch_proto PRIVATE c10 ${CMAKE_DL_LIBS})
+  runtime/trainer_library.cpp
+  weights/key_match.cpp)
+target_include_directories(ddplaunch_plain PUBLIC ${public_dirs})
+target_include_directories(ddplaunch_plain SYSTEM PUBLIC ${TORCH_INCLUDE_DIRS})
+target_link_libraries(ddplaunch_plain PUBLIC ddplaunch_proto PRIVATE Boost::json c10 ${CMAKE_DL_LIBS})
 
 if(DDPLAUNCH_WITH_CUDA)
   set(cuda_sources comm/nccl.cpp device/cuda_facts.cpp)
@@ -27,18 +33,35 @@ add_library(ddplaunch_runtime OBJECT
   check/collective_checks.cpp
   check/self_check.cpp
   check/training_check.cpp
+  checkpoint/checkpointer.cpp
+  checkpoint/finder.cpp
+  checkpoint/loader_state.cpp
+  checkpoint/optimizer_fields.cpp
+  checkpoint/optimizer_state.cpp
+  checkpoint/plain_states.cpp
+  checkpoint/random_state.cpp
+  checkpoint/restoration.cpp
+  checkpoint/share.cpp
+  checkpoint/snapshot.cpp
+  checkpoint/step_boundary.cpp
+  checkpoint/tracked.cpp
+  checkpoint/writer.cpp
   comm/claim.cpp
   comm/collectives.cpp
   comm/gloo.cpp
   comm/group.cpp
   comm/rendezvous.cpp
   comm/shm_backend.cpp
+  comm/store_exchange.cpp
   data/scatter.cpp
   data/sliced_stream.cpp
   data/tensor_source.cpp
   data/upload.cpp
   device/audit.cpp
   device/device.cpp
+  formats/safetensors_file.cpp
+  formats/stored_tensor.cpp
+  formats/torch_file.cpp
   metrics/metrics.cpp
   optim/adam.cpp
   optim/fusion.cpp
@@ -56,16 +79,20 @@ add_library(ddplaunch_runtime OBJECT
   parallel/replica.cpp
   parallel/sparse_gradient.cpp
   parallel/unreduced.cpp
+  runtime/checkpoints.cpp
   runtime/closing.cpp
   runtime/context.cpp
   runtime/launcher_link.cpp
   runtime/stacks.cpp
   runtime/tuning.cpp
-  runtime/worker.cpp)
+  runtime/worker.cpp
+  weights/export_weights.cpp
+  weights/load_weights.cpp
+  weights/weight_files.cpp)
 target_include_directories(ddplaunch_runtime PUBLIC ${public_dirs} PRIVATE comm/gloo_headers)
 target_link_libraries(ddplaunch_runtime PUBLIC ddplaunch_plain torch)
 # Even precompiled, LibTorch's headers cost each compilation 5 seconds, so files go in batches.
-set_target_properties(ddplaunch_runtime PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 11)
+set_target_properties(ddplaunch_runtime PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 14)
 target_precompile_headers(ddplaunch_runtime PRIVATE
   <ATen/ATen.h>
   <torch/csrc/autograd/function.h>

@@ -3,9 +3,9 @@
 #include <ddplaunch/ddplaunch.h>
 #include <torch/torch.h>
 
+#include <cmath>
 #include <filesystem>
 #include <iostream>
-#include <stdexcept>
 #include <string>
 
 #include "../flags.h"
@@ -65,32 +65,58 @@ double accuracy(ddplaunch::Context& ctx, nn::Sequential& net, ddplaunch::Loader<
   return all_right / static_cast<double>(ctx.sum(seen));
 }
 
-int train(ddplaunch::Context& ctx) {
-  std::string folder = "/usr/share/datasets/fashion-mnist";
-  std::int64_t epochs = 6;
+struct Flags {
+  std::string data = "/usr/share/datasets/fashion-mnist";
+  std::string checkpoints = "runs/fashion_mnist";
+  std::int64_t epochs = 10;
+  std::int64_t patience = 2;
   std::int64_t batch_size = 128;
-  double learning_rate = 1e-3;
-  CLI::App app("Trains a convolutional network on Fashion-MNIST.", "fashion_mnist.so");
+  double learning_rate = 2e-3;
+  bool test_only = false;
+};
+
+void declare(CLI::App& app, Flags& flags) {
+  const CLI::Range positive(1, 1'000'000, "POSITIVE");
   app.option_defaults()->always_capture_default();
-  app.add_option("--data", folder, "The folder with the four IDX files");
-  app.add_option("--epochs", epochs, "Passes over the data")->check(CLI::Range(1, 1'000'000));
-  app.add_option("--batch", batch_size, "Images a step, over all ranks");
-  app.add_option("--lr", learning_rate, "AdamW's learning rate")->check(CLI::PositiveNumber);
-  if (const auto code = parse_flags(ctx, app)) return *code;
+  app.add_option("--data", flags.data, "The folder with the four IDX files");
+  app.add_option("--checkpoints", flags.checkpoints, "Where to save, and to go on from");
+  app.add_option("--epochs", flags.epochs, "Passes over the data, at most")->check(positive);
+  app.add_option("--patience", flags.patience, "Epochs with no new best, after which it stops")
+      ->check(positive);
+  app.add_option("--batch", flags.batch_size, "Images a step, over all ranks");
+  app.add_option("--lr", flags.learning_rate, "The first step's learning rate")
+      ->check(CLI::PositiveNumber);
+  app.add_flag("--test-only", flags.test_only, "Test the best model that was saved, and no more");
+}
 
-  ctx.seed(0);
-  const Batch training = read_split(folder, "train");
-  const Batch test = read_split(folder, "t10k");
-  auto loader = ctx.loader(training.data, training.target,
-                           {.global_batch_size = batch_size, .shuffle = true});
-  auto test_loader = ctx.loader(test.data, test.target, {.global_batch_size = batch_size});
+// It depends on the step alone, and so is right after any restart. It halves every 1000.
+double learning_rate_at(std::int64_t step, const Flags& flags) {
+  return flags.learning_rate * std::exp2(-static_cast<double>(step) / 1000);
+}
 
-  nn::Sequential net = make_network();
-  ctx.replicate(net);
-  ddplaunch::AdamW optimizer(net->parameters(), torch::optim::AdamWOptions(learning_rate));
+// Trains until the accuracy on a twelfth of the images, which it never learns from, stops rising.
+void fit(ddplaunch::Context& ctx, nn::Sequential& net, const Flags& flags) {
+  const Batch all = read_split(flags.data, "train");
+  const std::int64_t cut = all.data.size(0) - all.data.size(0) / 12;
+  auto loader = ctx.loader(all.data.slice(0, 0, cut), all.target.slice(0, 0, cut),
+                           {.global_batch_size = flags.batch_size, .shuffle = true});
+  auto validation = ctx.loader(all.data.slice(0, cut), all.target.slice(0, cut),
+                               {.global_batch_size = flags.batch_size});
+  ddplaunch::AdamW optimizer(net->parameters());
+  std::int64_t epochs_since_best = 0;
 
-  for (const auto epoch : loader.epochs(epochs)) {
+  auto checkpoints = ctx.checkpoints(flags.checkpoints, {.every_steps = 500});
+  checkpoints.track("model", net).track("optimizer", optimizer).track("loader", loader);
+  checkpoints.track("epochs_since_best", epochs_since_best);
+  checkpoints.restore();
+
+  for (const auto epoch : loader.epochs(flags.epochs)) {
+    if (epochs_since_best >= flags.patience) {
+      if (ctx.is_main()) std::cout << "stopping early, after epoch " << epoch << '\n';
+      break;
+    }
     for (auto& batch : loader) {
+      optimizer.param_groups()[0].options().set_lr(learning_rate_at(ctx.steps(), flags));
       optimizer.zero_grad();
       const auto loss =
           torch::cross_entropy_loss(net->forward(normalized(batch.data)), batch.target);
@@ -99,9 +125,35 @@ int train(ddplaunch::Context& ctx) {
       ctx.log("loss", loss);
       ctx.step();
     }
-    const double score = accuracy(ctx, net, test_loader);
-    if (ctx.is_main()) std::cout << "epoch " << epoch + 1 << "  test accuracy " << score << '\n';
+    const double score = accuracy(ctx, net, validation);
+    if (ctx.is_main())
+      std::cout << "epoch " << epoch + 1 << "  validation accuracy " << score << '\n';
+    const bool is_best = checkpoints.save_if_best(score, ddplaunch::Best::kMax);
+    epochs_since_best = is_best ? 0 : epochs_since_best + 1;
   }
+  checkpoints.save();  // So that running it again does not train again.
+  checkpoints.wait();
+}
+
+int train(ddplaunch::Context& ctx) {
+  Flags flags;
+  CLI::App app("Trains a convolutional network on Fashion-MNIST.", "fashion_mnist.so");
+  declare(app, flags);
+  if (const auto code = parse_flags(ctx, app)) return *code;
+
+  ctx.seed(0);
+  const Batch test = read_split(flags.data, "t10k");
+  auto test_loader = ctx.loader(test.data, test.target, {.global_batch_size = flags.batch_size});
+  nn::Sequential net = make_network();
+  ctx.replicate(net);
+  if (!flags.test_only) fit(ctx, net, flags);
+
+  if (!ctx.checkpoints(flags.checkpoints, {.read_only = true}).track("model", net).restore_best()) {
+    throw ddplaunch::PermanentFailure(flags.checkpoints +
+                                      " has no best model yet. Train one first.");
+  }
+  const double score = accuracy(ctx, net, test_loader);
+  if (ctx.is_main()) std::cout << "test accuracy " << score << '\n';
   return 0;
 }
 

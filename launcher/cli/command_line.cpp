@@ -22,6 +22,8 @@ const std::map<std::string, QueryKind>& query_kinds() {
       {"status", {JobQuery::kStatus, "Lists your jobs, or describes one."}},
       {"logs", {JobQuery::kLogs, "Prints a job's output."}},
       {"stacks", {JobQuery::kStacks, "Prints where each rank of a job is."}},
+      {"checkpoint",
+       {JobQuery::kCheckpoint, "Has a trainer save, and waits until the checkpoint is on disk."}},
       {"stop", {JobQuery::kStop, "Stops a job as SIGTERM does, and waits until it has ended."}},
       {"wait", {JobQuery::kWait, "Waits for a job, and exits with its code."}}};
   return kinds;
@@ -52,6 +54,22 @@ std::optional<CommandLine> parse_query(const std::string& name, Words words) {
   if (!rest) return std::nullopt;
   refuse_extra_words(*rest, 1, name);
   if (!rest->empty()) query.job = normalized(rest->front());
+  return line;
+}
+
+std::optional<CommandLine> parse_inspect(Words words) {
+  CommandLine line;
+  Inspection& inspection = line.inspection.emplace();
+  FlagSet flags("ddplaunch inspect [flags] DIR",
+                "Lists the checkpoints in DIR, and reads each to see that it is whole.", "");
+  flags.add_switch({"--json", nullptr, "Print a line of JSON for each"}, inspection.json);
+  const auto rest = flags.parse(std::move(words), {});
+  if (!rest) return std::nullopt;
+  refuse_extra_words(*rest, 1, "inspect");
+  if (rest->empty()) {
+    throw Error(kExitUsage, "name the checkpoints' directory, as in: ddplaunch inspect runs/net");
+  }
+  inspection.directory = rest->front();
   return line;
 }
 
@@ -98,7 +116,7 @@ std::optional<CommandLine> parse_launch(Words words, const Variables& environmen
   line.settings = read_settings(environment);
   FlagSet flags(
       "ddplaunch [flags] PROGRAM [its arguments]\n       ddplaunch "
-      "check|status|logs|stacks|stop|wait [--help]",
+      "check|inspect|status|logs|stacks|checkpoint|stop|wait [--help]",
       "Runs a LibTorch trainer on several GPUs or CPU cores, one process each.",
       "PROGRAM is a trainer (.so), a Python script or any executable, as in: ddplaunch --nproc 2 "
       "train.so --epochs 3. torchrun's other flags for one node are accepted too.");
@@ -128,10 +146,12 @@ std::optional<CommandLine> parse_command_line(Words words, const Variables& envi
   const std::string subcommand = words.front();
   words.erase(words.begin());
   if (subcommand == "check") return parse_check(std::move(words), environment);
+  if (subcommand == "inspect") return parse_inspect(std::move(words));
   if (query_kinds().contains(subcommand)) return parse_query(subcommand, std::move(words));
   throw Error(kExitUsage,
-              "'{0}' is not a subcommand: those are check, status, logs, stacks, stop and wait. To "
-              "run a program of that name, write ./{0}, or put a flag such as --nproc 1 before it.",
+              "'{0}' is not a subcommand: those are check, inspect, status, logs, stacks, "
+              "checkpoint, stop and wait. To run a program of that name, write ./{0}, or put a "
+              "flag such as --nproc 1 before it.",
               subcommand);
 }
 

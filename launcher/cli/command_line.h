@@ -31,17 +31,23 @@ struct CheckOptions {
 
 // A subcommand about a job that has been started.
 struct JobQuery {
-  enum Verb : std::uint8_t { kStatus, kLogs, kStacks, kStop, kWait };
+  enum Verb : std::uint8_t { kStatus, kLogs, kStacks, kStop, kWait, kCheckpoint };
   Verb verb = kStatus;
   std::optional<std::string> job{};
   bool json = false;
   bool follow = false;
 };
 
+struct Inspection {
+  std::string directory;
+  bool json = false;
+};
+
 struct Supervision {
   int max_restarts = 0;
   std::optional<std::chrono::milliseconds> shutdown_timeout;
   std::chrono::milliseconds hang_timeout = std::chrono::minutes(20);  // Zero is none.
+  std::chrono::milliseconds time_limit{};                             // Zero is none.
   std::set<int> stop_signals{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
   std::optional<int> debug_rank;
 };
@@ -55,9 +61,10 @@ struct Naming {
 };
 
 struct CommandLine {
-  // With either of these, there is no program.
+  // With any of these, there is no program.
   std::optional<CheckOptions> check;
   std::optional<JobQuery> query;
+  std::optional<Inspection> inspection;
 
   RankCount nproc;
   Settings settings;

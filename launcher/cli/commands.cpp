@@ -110,6 +110,11 @@ int conclude_check(const CheckReport& report, const CheckOptions& options, int c
 int run_program(const CommandLine& line, bool worker_has_cuda, const Variables& environment) {
   JobSpec job = plan_job(line, resolve_program(line, environment), worker_has_cuda, environment,
                          kDriverPatience);
+  if (line.settings.max_steps && !job.program.is_trainer) {
+    throw Error(kExitUsage,
+                "--max-steps counts a trainer's steps, but {} is no trainer. Use --time-limit.",
+                line.program);
+  }
   if (line.dry_run) {
     std::cout << describe_plan(job);
     return kExitSuccess;

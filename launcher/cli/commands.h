@@ -8,6 +8,7 @@ namespace ddplaunch {
 int run_program(const CommandLine& line, bool worker_has_cuda, const Variables& environment);
 int run_check(const CommandLine& line, const CheckOptions& options, bool worker_has_cuda,
               const Variables& environment);
+int run_inspect(const Inspection& inspection);
 int run_query(const JobQuery& query, const Variables& environment);
 
 }  // namespace ddplaunch

@@ -44,6 +44,13 @@ void add_supervision_flags(FlagSet& flags, CommandLine& line) {
              "Times to start all ranks again after a failure or a hang",
              {"PET_MAX_RESTARTS"}},
             parse_count, supervision.max_restarts);
+  flags.add({"--time-limit",
+             "DURATION",
+             "When to stop the job as SIGTERM does, so that a trainer saves",
+             {"DDPLAUNCH_TIME_LIMIT"}},
+            parse_duration_or_zero, supervision.time_limit);
+  flags.add({"--max-steps", "N", "The step at which a trainer saves and ends, with exit code 0"},
+            parse_steps, line.settings.max_steps);
   flags.add({"--hang-timeout",
              "DURATION",
              "How long a job may make no progress, or off. Default: 20m",
@@ -73,7 +80,7 @@ void add_output_flags(FlagSet& flags, CommandLine& line) {
   LogOptions& logs = line.logs;
   flags.begin_group("Output");
   flags.add({"--log-every", "STEPS", "Steps between lines of metrics. Default: every few seconds"},
-            parse_log_every, line.settings.log_every_steps);
+            parse_steps, line.settings.log_every_steps);
   flags.add({"--log-dir", "DIR", "Where logs, error files and events are kept", {"PET_LOG_DIR"}},
             as_typed, logs.directory);
   flags.add({"--redirects,-r",

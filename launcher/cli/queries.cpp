@@ -1,4 +1,4 @@
-// ddplaunch status, logs, stacks, stop and wait.
+// ddplaunch status, logs, stacks, checkpoint, stop and wait.
 
 #include <fmt/ranges.h>
 #include <poll.h>
@@ -132,6 +132,13 @@ JobStatus await_end(const JobDirectory& job, Request request) {
   throw unanswered(job);
 }
 
+void await_save(const JobDirectory& job) {
+  const auto result = proto::decode_save_result(ask(job, Request::kSave, kForEver));
+  if (!result) throw unanswered(job);
+  if (!result->step) throw Error("job {} has not saved: {}", job.id(), result->obstacle);
+  std::cout << fmt::format("job {} has saved step {}.\n", job.id(), *result->step);
+}
+
 }  // namespace
 
 int run_query(const JobQuery& query, const Variables& environment) {
@@ -141,6 +148,7 @@ int run_query(const JobQuery& query, const Variables& environment) {
   }
   const JobDirectory job = find_job(query.job, environment);
   if (query.verb == JobQuery::kLogs) print_logs(job, query.follow);
+  if (query.verb == JobQuery::kCheckpoint) await_save(job);
   if (query.verb == JobQuery::kStop) await_end(job, Request::kStop);
   if (query.verb == JobQuery::kStacks) {
     const std::string stacks = ask(job, Request::kStacks, kAnswerMs);

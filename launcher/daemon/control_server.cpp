@@ -83,9 +83,9 @@ void ControlServer::serve(const ClientPtr& client, proto::Request request) {
   client->deadline.cancel();
   if (request == Request::kStatus) answer(client, proto::encode_status(job_.status()));
   if (request == Request::kLogs) answer(client, output_.since(0));
-  if (request == Request::kStacks) {
-    job_.stacks([this, client](std::string text) { answer(client, std::move(text)); });
-  }
+  const Answer later = [this, client](std::string text) { answer(client, std::move(text)); };
+  if (request == Request::kStacks) job_.stacks(later);
+  if (request == Request::kSave) job_.save(later);
   if (request != Request::kFollowLogs && request != Request::kStop && request != Request::kWait) {
     return;
   }

@@ -23,6 +23,7 @@ class ControlServer {
   struct Job {
     std::function<proto::JobStatus()> status;
     std::function<void(Answer)> stacks;
+    std::function<void(Answer)> save;
     std::function<void()> stop;
   };
 

@@ -10,6 +10,7 @@
 #include "common/units.h"
 #include "launcher/daemon/control_server.h"
 #include "launcher/daemon/event_log.h"
+#include "launcher/daemon/save_requests.h"
 #include "launcher/daemon/stack_requests.h"
 #include "launcher/daemon/timer.h"
 #include "launcher/process/descendants.h"
@@ -58,6 +59,7 @@ class Daemon {
         control_(io_, std::move(setting_.listener), output_.history(),
                  {.status = [this] { return status(); },
                   .stacks = [this](const auto& answer) { tell_stacks(answer); },
+                  .save = [this](const auto& answer) { ask_to_save(answer); },
                   .stop = [this] { stop(SIGTERM); }}),
         signals_(io_, std::move(front),
                  {.on_forwarded = [this](int signal) { on_signal(signal, /*forwarded=*/true); },
@@ -72,6 +74,9 @@ class Daemon {
     if (setting_.deadline) {
       const auto left = *setting_.deadline - std::chrono::steady_clock::now();
       deadline_.start(std::chrono::ceil<milliseconds>(left), [this] { report_hang(); });
+    }
+    if (const auto limit = job_.line.supervision.time_limit; limit > milliseconds(0)) {
+      time_limit_.start(limit, [this] { stop_at_time_limit(); });
     }
     try {
       start_attempt(0);
@@ -164,6 +169,13 @@ class Daemon {
     }
   }
 
+  void stop_at_time_limit() {
+    if (status_.exit_code) return;
+    output_.say(fmt::format("the --time-limit of {} is up.",
+                            format_duration(job_.line.supervision.time_limit)));
+    stop(SIGTERM);
+  }
+
   void look_for_hang() {
     if (hang_watch_.look(attempt_->progress())) {
       report_hang();
@@ -193,7 +205,11 @@ class Daemon {
     }
   }
 
-  void perform(const SignalRanks& action) { attempt_->ask_to_stop(action.signal); }
+  void perform(const SignalRanks& action) {
+    attempt_->ask_to_stop(action.signal, supervisor_.outcome().stop_signal
+                                             ? proto::Order::kSaveAndStop
+                                             : proto::Order::kAbandon);
+  }
 
   void perform(const StartTimer& action) {
     policy_timer_.start(action.duration, [this] { handle(TimerExpired{}); });
@@ -226,6 +242,7 @@ class Daemon {
     hang_timer_.cancel();
     end_descendants(kGraceForLeftovers);
     attempt_->finish();
+    save_requests_.close();
     auto summary = summarize(supervisor_.outcome(), host_name());
     if (!summary || setting_.deadline) return std::nullopt;
     if (const auto culprit = supervisor_.outcome().root_cause()) {
@@ -257,6 +274,13 @@ class Daemon {
                   });
   }
 
+  void ask_to_save(const ControlServer::Answer& answer) {
+    events_.add("save_requested", {{"attempt", attempt_->number()}});
+    save_requests_.add(attempt_, [answer](const proto::SaveResult& result) {
+      answer(proto::encode_save_result(result));
+    });
+  }
+
   DaemonSetting setting_;
   const JobSpec& job_;
   Inheritance inheritance_;
@@ -269,6 +293,8 @@ class Daemon {
   EventLog events_;
   std::shared_ptr<Attempt> attempt_;
   HangWatch hang_watch_;
+  SaveRequests save_requests_{io_};
+  Timer time_limit_{io_};
   Timer policy_timer_{io_};
   Timer hang_timer_{io_};
   Timer deadline_{io_};

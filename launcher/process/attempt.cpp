@@ -112,7 +112,8 @@ RankExited Attempt::note_exit(int rank, int wait_status) {
   RankExited exit{.rank = rank,
                   .code = WIFEXITED(wait_status) ? WEXITSTATUS(wait_status) : 0,
                   .signal = WIFSIGNALED(wait_status) ? WTERMSIG(wait_status) : 0,
-                  .report = read_report(ended)};
+                  .report = read_report(ended),
+                  .saves_on_stop = board_.saves(rank).possible};
   if (!exit.failed()) return exit;
   exit.stderr_tail = ended.captures[kStderr]->tail();
   if (!setting_.job.program.is_trainer) {
@@ -161,7 +162,8 @@ void Attempt::finish() {
 }
 
 // The ids in live_ are those of children that we have not reaped, so none can name a stranger.
-void Attempt::ask_to_stop(int signal) const {
+void Attempt::ask_to_stop(int signal, proto::Order order) const {
+  for (const auto& [pid, rank] : live_) board_.give_order(rank, order);
   for (const auto& [pid, rank] : live_) {
     kill(-pid, signal);
     if (at(rank).stopped) kill(-pid, SIGCONT);

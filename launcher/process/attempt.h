@@ -41,8 +41,12 @@ class Attempt {
   void finish();
 
   // The first reaches each rank's children too, and wakes those that are stopped.
-  void ask_to_stop(int signal) const;
+  void ask_to_stop(int signal, proto::Order order) const;
   void notify(int signal) const;
+
+  // The ranks agree among themselves, so one is asked. Returns the request's number.
+  std::uint64_t request_save() const { return board_.request_save(0); }
+  proto::Saves saves() const { return board_.saves(0); }
 
   // Only a trainer answers, and not while it is stopped.
   void request_stack(int rank) const;

@@ -25,14 +25,14 @@ std::string shown_command(std::vector<std::string> words) {
   return fmt::to_string(fmt::join(words, " "));
 }
 
+}  // namespace
+
 std::string local_time(std::time_t time) {
   std::tm parts{};
   std::array<char, 32> text{};
   return {text.data(),
           std::strftime(text.data(), text.size(), "%F %T", localtime_r(&time, &parts))};
 }
-
-}  // namespace
 
 std::string describe_plan(const JobSpec& job) {
   std::string text;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <ctime>
 #include <string>
 #include <vector>
 
@@ -7,6 +8,8 @@
 #include "proto/control.h"
 
 namespace ddplaunch {
+
+std::string local_time(std::time_t time);
 
 // Each rank's command, device and variables.
 std::string describe_plan(const JobSpec& job);

@@ -121,10 +121,32 @@ std::string evidence(const RankExited& exit) {
                  kTailLines);
 }
 
+// For ranks that were meant to save before they stopped.
+std::string why_nothing_was_saved(const Outcome& outcome) {
+  for (const RankExited& exit : outcome.exits) {
+    if (!exit.saves_on_stop || !exit.report || exit.lost_a_peer) continue;
+    return fmt::format(" It could not save: rank {} {}", exit.rank, how_it_ended(exit));
+  }
+  const auto was_cut_off = [](const RankExited& exit) {
+    return exit.saves_on_stop && exit.signal == SIGKILL;
+  };
+  if (outcome.stop_signal == SIGKILL || std::ranges::none_of(outcome.exits, was_cut_off)) return {};
+  return " It was killed before it had saved. --shutdown-timeout must allow for a save, and for "
+         "the longest time between two calls of ctx.step().";
+}
+
+std::string how_it_stopped(const Outcome& outcome) {
+  const std::string stopped =
+      "stopped by " + (outcome.stop_signal ? signal_name(*outcome.stop_signal) : "a rank");
+  if (outcome.is_saved()) return stopped + ", with its state saved. Run it again to go on.";
+  return stopped + "." + why_nothing_was_saved(outcome);
+}
+
 }  // namespace
 
 std::optional<std::string> headline(const Outcome& outcome, const std::string& host) {
-  if (outcome.stop_signal) return fmt::format("stopped by {}.", signal_name(*outcome.stop_signal));
+  if (outcome.has_outrun_the_stop()) return std::nullopt;
+  if (outcome.stop_signal || outcome.is_saved()) return how_it_stopped(outcome);
   const auto culprit = outcome.root_cause();
   if (!culprit) return std::nullopt;
   std::string what;

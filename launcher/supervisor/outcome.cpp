@@ -1,10 +1,27 @@
 #include "launcher/supervisor/outcome.h"
 
+#include <algorithm>
+#include <csignal>
+
 #include "common/error.h"
 
 namespace ddplaunch {
 
+bool Outcome::is_saved() const {
+  return !hang && !exits.empty() && std::ranges::all_of(exits, [&](const RankExited& exit) {
+    return exit.code == kExitRunAgain && (exit.saves_on_stop || stop_signal);
+  });
+}
+
+bool Outcome::has_outrun_the_stop() const {
+  return stop_signal && !exits.empty() && std::ranges::all_of(exits, [](const RankExited& exit) {
+           return exit.saves_on_stop && !exit.failed();
+         });
+}
+
 int Outcome::exit_code() const {
+  if (stop_signal != SIGPIPE && is_saved()) return kExitRunAgain;
+  if (stop_signal != SIGPIPE && has_outrun_the_stop()) return kExitSuccess;
   if (stop_signal) return kExitSignalBase + *stop_signal;
   if (hang) return kExitHang;
   if (!blamed) return kExitSuccess;
@@ -13,7 +30,7 @@ int Outcome::exit_code() const {
 
 std::optional<int> Outcome::root_cause() const {
   if (hang && !hang->laggards.empty()) return hang->laggards.front().rank;
-  if (stop_signal || !blamed) return std::nullopt;
+  if (stop_signal || !blamed || is_saved()) return std::nullopt;
   if (blamed->report && blamed->report->culprit) return blamed->report->culprit;
   if (blamed->lost_a_peer) {
     for (const RankExited& exit : exits) {

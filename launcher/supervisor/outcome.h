@@ -15,7 +15,8 @@ struct RankExited {
   int code = 0;    // If it exited by itself.
   int signal = 0;  // If a signal ended it.
   std::optional<proto::Failure> report{};
-  bool lost_a_peer = false;  // By its report or its last words, it failed because another had.
+  bool saves_on_stop = false;  // A trainer that has opened checkpoints.
+  bool lost_a_peer = false;    // By its report or its last words, it failed because another had.
   std::optional<std::int64_t> step{};
   std::string stderr_tail{};
   std::string crash_stack{};
@@ -31,6 +32,10 @@ struct Outcome {
   std::optional<Hang> hang{};
   std::vector<RankExited> exits{};  // In the order in which they came.
 
+  // Every rank has stopped with the job's state saved.
+  bool is_saved() const;
+  // The ranks were to save at their next step, but have come to the end of their work.
+  bool has_outrun_the_stop() const;
   int exit_code() const;
   // Not always the blamed rank, which may only have been the one to notice.
   std::optional<int> root_cause() const;

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+from checkpoints import measure_checkpoints
 from contenders import WORKLOADS, Contenders, Result, alternate, print_row, require_same_losses
 from launchers import measure_launchers
 
@@ -79,7 +80,7 @@ def measure_check(contenders: Contenders, rounds: int) -> None:
 
 
 def main() -> None:
-    parts = [*WORKLOADS, "start", "loader", "check", "launcher"]
+    parts = [*WORKLOADS, "start", "loader", "check", "checkpoints", "launcher"]
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
     parser.add_argument("parts", nargs="*", choices=parts, help="default: all")
     parser.add_argument("--build-dir", type=Path, required=True, help=argparse.SUPPRESS)
@@ -106,6 +107,8 @@ def main() -> None:
         measure_loader(contenders)
     if "check" in chosen:
         measure_check(contenders, args.rounds)
+    if "checkpoints" in chosen:
+        measure_checkpoints(contenders, args.rounds)
     if "launcher" in chosen:
         measure_launchers(contenders, args.rounds)
 

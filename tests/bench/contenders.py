@@ -38,10 +38,16 @@ class Contenders:
     device: str
 
     def ours(self, *arguments: str, backend: str = "auto") -> Result:
-        launcher = [str(self.build_dir / "bin/ddplaunch"), "--nproc", str(self.ranks)]
-        choices = ["--device", self.device, "--backend", backend]
-        trainer = str(self.build_dir / "tests/workloads.so")
-        return self._run([*launcher, *choices, trainer, *arguments], {})
+        return self._run(self._workload(*arguments, backend=backend), {})
+
+    def figures(self, *arguments: str, simulated: bool = False) -> dict[str, float]:
+        """For a workload that prints figures of its own. It may run on the simulated devices."""
+        command, variables = self._workload(*arguments), {}
+        if simulated:
+            rig = self.build_dir / "tests/rig"
+            command = [str(rig / "ddplaunch"), *self._workload(*arguments, device="cuda")[1:]]
+            variables = {"RIG_DEVICES": "libsim_devices.so", "LD_LIBRARY_PATH": str(rig)}
+        return dict(json.loads(self._time(command, variables)[0].splitlines()[-1]))
 
     def check(self) -> float:
         """Returns the seconds that ddplaunch check takes."""
@@ -57,6 +63,11 @@ class Contenders:
         if self.device == "cpu":
             variables["CUDA_VISIBLE_DEVICES"] = ""
         return self._run([*torchrun, script, *arguments, "--mode", mode], variables)
+
+    def _workload(self, *arguments: str, backend: str = "auto", device: str = "") -> list[str]:
+        launcher = [str(self.build_dir / "bin/ddplaunch"), "--nproc", str(self.ranks)]
+        choices = ["--device", device or self.device, "--backend", backend]
+        return [*launcher, *choices, str(self.build_dir / "tests/workloads.so"), *arguments]
 
     def _run(self, command: list[str], variables: dict[str, str]) -> Result:
         output, wall_seconds = self._time(command, variables)

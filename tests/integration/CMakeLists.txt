@@ -4,7 +4,9 @@ ddplaunch_add_trainer(scenarios
   scenarios/endings.cpp
   scenarios/main.cpp
   scenarios/mistakes.cpp
-  scenarios/probes.cpp)
+  scenarios/probes.cpp
+  scenarios/resumable.cpp
+  scenarios/stored.cpp)
 
 add_executable(job_tests
   bad_input_test.cpp
@@ -13,11 +15,14 @@ add_executable(job_tests
   daemon_test.cpp
   divergence_test.cpp
   drop_in_test.cpp
+  durability_test.cpp
   examples_test.cpp
   launcher_test.cpp
   numa_test.cpp
   output_test.cpp
   placement_test.cpp
+  preemption_test.cpp
+  resume_test.cpp
   shared_memory_test.cpp
   signals_test.cpp
   stand_in_test.cpp
@@ -42,6 +47,7 @@ endfunction()
 
 # Tests that run inside a job.
 ddplaunch_add_trainer(on_every_rank
+  on_every_rank/checkpoints_test.cpp
   on_every_rank/collectives_test.cpp
   on_every_rank/context_test.cpp
   on_every_rank/gradients_test.cpp
@@ -51,8 +57,10 @@ ddplaunch_add_trainer(on_every_rank
   on_every_rank/models_test.cpp
   on_every_rank/optimizers_test.cpp
   on_every_rank/placement_test.cpp
-  on_every_rank/scatter_test.cpp)
+  on_every_rank/scatter_test.cpp
+  on_every_rank/weights_test.cpp)
 target_link_libraries(on_every_rank PRIVATE GTest::gmock)
+target_compile_definitions(on_every_rank PRIVATE DDPLAUNCH_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 
 function(run_on_ranks suite backends)
   foreach(backend ${backends})
@@ -71,6 +79,9 @@ run_on_ranks(Loader shm 1 2 3)
 run_on_ranks(Scatter shm 1 3)
 run_on_ranks(Context shm 1 3)
 run_on_ranks(Optimizers shm 1)
+run_on_ranks(Checkpoints shm 1 3)
+run_on_ranks(Checkpoints gloo 2)
+run_on_ranks(Weights shm 1)
 
 # The simulator has no sparse tensors.
 set(sparse_tests *Sparse*:Models.TiedWeights:Graphs.EachRankMayUseOtherParameters)
@@ -81,7 +92,7 @@ function(run_on_simulated_devices suite devices)
   set_tests_properties(${name} PROPERTIES LABELS placement TIMEOUT 600 ENVIRONMENT
     "RIG_DEVICES=libsim_devices.so;LD_LIBRARY_PATH=$<TARGET_FILE_DIR:sim_devices>")
 endfunction()
-foreach(suite Placement Collectives Context Gradients Graphs Loader Models Scatter)
+foreach(suite Placement Checkpoints Collectives Context Gradients Graphs Loader Models Scatter Weights)
   run_on_simulated_devices(${suite} 0-2)
 endforeach()
 run_on_simulated_devices(Spread 0,2)
@@ -115,6 +126,9 @@ foreach(case "mlp;3" "conv;2" "transformer;2" "wide;2")
   add_integration_test(PythonDdp.${name}_ranks ${DDPLAUNCH_PEER_PYTHON} -B
     ${PROJECT_SOURCE_DIR}/tests/bench/compare_losses.py ${PROJECT_BINARY_DIR} ${case})
 endforeach()
+
+add_integration_test(PythonWeights.in_both_directions ${DDPLAUNCH_PEER_PYTHON} -B
+  ${CMAKE_CURRENT_SOURCE_DIR}/python_weights_test.py ${PROJECT_BINARY_DIR})
 
 add_integration_test(Install.builds_and_runs_a_trainer ${CMAKE_CURRENT_SOURCE_DIR}/install_test.sh
   ${CMAKE_COMMAND} ${PROJECT_BINARY_DIR} ${CMAKE_CXX_COMPILER})

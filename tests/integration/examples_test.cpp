@@ -91,13 +91,23 @@ TEST(CharGpt, RefusesWhatIsNotEnoughText) {
 class FashionMnist : public testing::Test {
  protected:
   FashionMnist() {
-    write_split("train", 641);
-    write_split("t10k", 129);
+    write_split("train", 642);  // 589 are for training, and so the last batch has one.
+    write_split("t10k", 148);
   }
 
-  JobResult train(const char* ranks) const {
-    return launch({"--nproc", ranks, built("examples/fashion_mnist.so"), "--data", dir_.path(),
-                   "--epochs", "2", "--batch", "64"});
+  JobResult train(const char* ranks, const std::vector<std::string>& more = {},
+                  const ddplaunch::Variables& variables = {}) const {
+    std::vector<std::string> words{"--nproc",
+                                   ranks,
+                                   built("examples/fashion_mnist.so"),
+                                   "--data",
+                                   dir_.path(),
+                                   "--checkpoints",
+                                   dir_.path() / "runs",
+                                   "--batch",
+                                   "49"};
+    words.insert(words.end(), more.begin(), more.end());
+    return launch(words, variables);
   }
 
   void write_gzip(const std::string& name, const std::string& content) const {
@@ -133,11 +143,26 @@ class FashionMnist : public testing::Test {
   }
 };
 
-TEST_F(FashionMnist, LearnsWithEmptyLastSlices) {
+TEST_F(FashionMnist, LearnsStopsEarlyAndTestsItsBest) {
+  expect_refusal(train("2", {"--test-only"}), 2, {"finds no directory"});
   const auto result = train("2");
   EXPECT_EQ(result.code, 0) << result.output;
+  EXPECT_THAT(result.output,
+              testing::AllOf(HasSubstr("stopping early"), HasSubstr("restored the modules of")));
   EXPECT_GT(last("test accuracy", result.output), 0.95);
   EXPECT_THAT(result.output, testing::Not(HasSubstr("nan")));
+  for (const auto& again : {train("3", {"--test-only"}), train("1")}) {
+    EXPECT_EQ(last("test accuracy", again.output), last("test accuracy", result.output));
+    EXPECT_EQ(count_of(again.output, "validation"), 0);
+  }
+}
+
+TEST_F(FashionMnist, StopsAtTheSameEpochAfterAnInterruption) {
+  const double epochs = last("stopping early, after epoch", train("2").output);
+  std::filesystem::remove_all(dir_.path() / "runs");
+  const auto amid_the_last = std::to_string(static_cast<int>(epochs) * 13 - 5);
+  EXPECT_EQ(count_of(train("2", {}, {{"DDPLAUNCH_MAX_STEPS", amid_the_last}}).output, "early"), 0);
+  EXPECT_EQ(last("stopping early, after epoch", train("2").output), epochs);
 }
 
 TEST_F(FashionMnist, RefusesADamagedFile) {
@@ -159,7 +184,7 @@ TEST_F(FashionMnist, RefusesTheWrongFile) {
   write_gzip(name, header({4'000'000'000}));
   expect_refusal(train("2"), 1, {name, "over 1 GiB"});
   write_gzip(name, header({1}) + '\1');
-  expect_refusal(train("2"), 1, {"t10k-labels", "each of the 129 images"});
+  expect_refusal(train("2"), 1, {"t10k-labels", "each of the 148 images"});
   std::filesystem::remove(dir_.path() / name);
   expect_refusal(train("2"), 1, {name, "--data"});
 }

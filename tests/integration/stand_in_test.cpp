@@ -8,6 +8,7 @@
 #include "common/loopback.h"
 #include "tests/integration/scenario_job.h"
 #include "tests/support/rig.h"
+#include "tests/support/scratch_dir.h"
 
 namespace {
 
@@ -64,6 +65,14 @@ TEST(StandIn, AJobTouchesOnlyEachRanksOwnGpuFromStartUpToShutdown) {
   EXPECT_THAT(nccl_steps(result, "2"),
               ElementsAre("init:2", "first collective:2", "finalize:2", "destroy:2"));
   EXPECT_EQ(count_of(result.output, "arning"), 0) << result.output;
+}
+
+TEST(StandIn, SavingAndRestoringTouchOnlyEachRanksOwnGpu) {
+  const ScratchDir dir;
+  const auto result =
+      Rig::stand_in().launch(scenario(2, {"save_and_restore", dir.path()}, {"--devices", "3,1"}));
+  EXPECT_EQ(result.code, 0) << result.output;
+  EXPECT_THAT(contexts(result), UnorderedElementsAre("0:3", "1:1")) << result.output;
 }
 
 TEST(StandIn, FollowsEveryWayOfChoosingGpus) {

@@ -3,6 +3,8 @@ target_compile_definitions(test_support PUBLIC DDPLAUNCH_PEER_PYTHON="${DDPLAUNC
   DDPLAUNCH_BUILD_DIR="${PROJECT_BINARY_DIR}" DDPLAUNCH_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 target_link_libraries(test_support PUBLIC ddplaunch_common GTest::gmock)
 
+add_library(disk_faults MODULE disk_faults.cpp)
+
 # The rig: pretend GPUs, and the launcher as a CUDA build has it.
 set(rig_dir ${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/rig)
 configure_file(rig_worker.sh ${rig_dir}/ddplaunch-worker COPYONLY)

@@ -4,6 +4,7 @@ add_executable(unit_tests
   cores_test.cpp
   environment_test.cpp
   lines_test.cpp
+  manifest_test.cpp
   messages_test.cpp
   node_plan_test.cpp
   prefetcher_test.cpp
@@ -13,6 +14,7 @@ add_executable(unit_tests
   summary_test.cpp
   supervisor_test.cpp
   torchrun_flags_test.cpp
-  units_test.cpp)
+  units_test.cpp
+  weight_formats_test.cpp)
 target_link_libraries(unit_tests PRIVATE ddplaunch_launcher_parts ddplaunch_plain GTest::gmock_main)
 gtest_discover_tests(unit_tests DISCOVERY_MODE PRE_TEST PROPERTIES LABELS unit TIMEOUT 60)

@@ -218,6 +218,19 @@ std::vector<std::string> all_gather(const Group& group, std::string text) {
   return texts;
 }
 
+std::optional<Error> first_error(const Group& group, const std::function<void()>& work) {
+  std::string own;  // The exit code in one byte, and then the message.
+  try {
+    work();
+  } catch (const Error& error) {
+    own = static_cast<char>(error.exit_code()) + std::string(error.what());
+  }
+  for (const std::string& found : all_gather(group, own)) {
+    if (!found.empty()) return Error(static_cast<ExitCode>(found[0]), "{}", found.substr(1));
+  }
+  return std::nullopt;
+}
+
 void require_same_as_main(const Group& group, const std::vector<std::string>& facts,
                           std::string_view subject, std::string_view fix) {
   std::string mains = fmt::format("{}", fmt::join(facts, std::string(1, '\0')));

@@ -4,6 +4,8 @@
 #include <ddplaunch/options.h>
 
 #include <cstdint>
+#include <functional>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -26,6 +28,9 @@ void broadcast_from_main(const Group& group, const std::vector<at::Tensor>& tens
 void all_reduce(const Group& group, std::vector<std::int64_t>& numbers, Op op, const char* caller);
 void all_reduce(const Group& group, std::vector<double>& numbers, Op op, const char* caller);
 std::vector<std::string> all_gather(const Group& group, std::string text);
+
+// Runs `work` on every rank. If it throws an Error on any, all return the first such rank's.
+std::optional<Error> first_error(const Group& group, const std::function<void()>& work);
 
 // On a rank whose `facts` are not rank 0's, throws an Error with the first that differs and `fix`.
 void require_same_as_main(const Group& group, const std::vector<std::string>& facts,

@@ -58,6 +58,10 @@ class Group {
     }
   }
 
+  c10::intrusive_ptr<c10d::Store> store_for(const std::string& user) const {
+    return rendezvous_.store_for(user);
+  }
+
   const Lockstep& lockstep() const { return lockstep_; }
   void note_progress();
 

@@ -39,6 +39,8 @@ class Lockstep {
   void beat() const { board_.beat(seat_); }
   void set_step(std::int64_t step) const { board_.set_step(seat_, step); }
   void post_stack(std::string_view stack) const { board_.post_stack(seat_, stack); }
+  const proto::ProgressBoard& board() const { return board_; }
+  int seat() const { return seat_; }
   std::chrono::nanoseconds time_waited() const { return waited_; }
 
  private:

@@ -8,9 +8,10 @@
 
 namespace ddplaunch {
 
-std::size_t Batching::steps_per_epoch() const {
-  const bool has_short_batch = !drop_last && samples % global_batch_size != 0;
-  return samples / global_batch_size + (has_short_batch ? 1 : 0);
+std::size_t Batching::steps_per_epoch(std::size_t skipped) const {
+  const std::size_t left = samples - skipped;
+  const bool has_short_batch = !drop_last && left % global_batch_size != 0;
+  return left / global_batch_size + (has_short_batch ? 1 : 0);
 }
 
 std::size_t slice_start(std::size_t batch_size, int rank, int world_size) {
@@ -19,8 +20,8 @@ std::size_t slice_start(std::size_t batch_size, int rank, int world_size) {
   return before * (batch_size / ranks) + std::min(before, batch_size % ranks);
 }
 
-SampleOrder::SampleOrder(const Batching& batching, std::int64_t epoch)
-    : global_batch_size_(batching.global_batch_size), order_(batching.samples) {
+SampleOrder::SampleOrder(const Batching& batching, std::int64_t epoch, std::size_t skipped)
+    : global_batch_size_(batching.global_batch_size), skipped_(skipped), order_(batching.samples) {
   std::iota(order_.begin(), order_.end(), std::size_t{0});
   if (!batching.shuffle_seed) return;
   // std::shuffle's result is up to the standard library, and every node must get the same one.
@@ -31,7 +32,7 @@ SampleOrder::SampleOrder(const Batching& batching, std::int64_t epoch)
 }
 
 std::span<const std::size_t> SampleOrder::slice(std::size_t step, int rank, int world_size) const {
-  const auto rest = std::span(order_).subspan(step * global_batch_size_);
+  const auto rest = std::span(order_).subspan(skipped_ + step * global_batch_size_);
   const std::size_t batch_size = std::min(global_batch_size_, rest.size());
   const std::size_t start = slice_start(batch_size, rank, world_size);
   return rest.subspan(start, slice_start(batch_size, rank + 1, world_size) - start);

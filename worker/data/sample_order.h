@@ -15,7 +15,8 @@ struct Batching {
   bool drop_last = false;
   std::optional<std::uint64_t> shuffle_seed;
 
-  std::size_t steps_per_epoch() const;
+  // Of an epoch whose first `skipped` samples have been used.
+  std::size_t steps_per_epoch(std::size_t skipped = 0) const;
 };
 
 // Where a rank's slice of a batch starts. Slices differ by at most one sample, and lower ranks get
@@ -26,12 +27,14 @@ std::size_t slice_start(std::size_t batch_size, int rank, int world_size);
 // world size, the platform or any generator that the trainer uses.
 class SampleOrder {
  public:
-  SampleOrder(const Batching& batching, std::int64_t epoch);
+  // Step 0 starts after the first `skipped` samples.
+  SampleOrder(const Batching& batching, std::int64_t epoch, std::size_t skipped = 0);
 
   std::span<const std::size_t> slice(std::size_t step, int rank, int world_size) const;
 
  private:
   std::size_t global_batch_size_;
+  std::size_t skipped_;
   std::vector<std::size_t> order_;
 };
 

@@ -23,7 +23,7 @@ struct BatchInTransit {
   Upload upload;
 };
 
-class SlicedStream final : public detail::BatchStream {
+class SlicedStream final : public ResumableStream {
  public:
   SlicedStream(Group& group, UploadLane& lane, const Batching& batching,
                const detail::BatchSource& source, int workers)
@@ -39,35 +39,40 @@ class SlicedStream final : public detail::BatchStream {
 
   std::int64_t next_epoch() const override { return epoch_ + (epoch_started_ ? 1 : 0); }
 
+  std::int64_t epoch_after(std::int64_t held) const override {
+    return epoch_held_ ? held + 1 : next_epoch();
+  }
+
   void hold_epoch(std::int64_t epoch) override {
     epoch_ = epoch;
     epoch_started_ = false;
     epoch_held_ = true;
+    pass_.reset();
   }
 
   void release_epoch() override { epoch_held_ = false; }
 
-  void start_pass() override {
+  std::shared_ptr<void> start_pass() override {
     adopt_thread(lane_.device());
     prefetcher_.reset();
     order_.reset();  // First, so that there is only ever one index.
+    passes_done_ = epoch_held_ && epoch_started_ ? passes_done_ + 1 : 0;
     if (!epoch_held_) epoch_ = next_epoch();
     epoch_started_ = true;
-    order_ = std::make_unique<SampleOrder>(batching_, epoch_);
-    step_ = 0;
-    if (!prefetch_) return;
-    prefetcher_.emplace(
-        batching_.steps_per_epoch(), readers_.size(),
-        [this, trainers = lane_.current_stream()](std::size_t reader, std::size_t step) {
-          adopt_thread(lane_.device());
-          // So that a dataset on the device is read after what has filled it.
-          const c10::OptionalStreamGuard same_stream(trainers);
-          return fetch(reader, step);
-        });
+    skipped_ = samples_to_skip();
+    order_ = std::make_unique<SampleOrder>(batching_, epoch_, skipped_);
+    step_ = steps_used_ = 0;
+    if (prefetch_) start_prefetching();
+    const auto pass = std::make_shared<char>();
+    pass_ = pass;
+    return pass;
   }
 
   detail::AnyBatch next() override {
-    if (step_ == batching_.steps_per_epoch()) return nullptr;
+    if (step_ == batching_.steps_per_epoch(skipped_)) {
+      pass_.reset();
+      return nullptr;
+    }
     adopt_thread(lane_.device());
     group_.note_progress();
     const std::size_t step = step_++;
@@ -77,7 +82,54 @@ class SlicedStream final : public detail::BatchStream {
     return std::move(arrived->batch);
   }
 
+  void note_use() override { steps_used_ = step_; }
+
+  const Batching& batching() const override { return batching_; }
+
+  StreamPosition position() const override {
+    if (resumed_ && resumed_->epoch == epoch_) return *resumed_;
+    if (pass_.expired()) return {.epoch = next_epoch()};
+    const std::size_t done = skipped_ + steps_used_ * batching_.global_batch_size;
+    return {.epoch = epoch_,
+            .passes_done = passes_done_,
+            .samples_done = static_cast<std::int64_t>(std::min(done, batching_.samples))};
+  }
+
+  void resume_at(const StreamPosition& position,
+                 std::optional<std::uint64_t> shuffle_seed) override {
+    // A trainer may restore in mid-loop, to go back. Its pass then ends.
+    prefetcher_.reset();
+    step_ = batching_.steps_per_epoch(skipped_);
+    pass_.reset();
+    batching_.shuffle_seed = shuffle_seed;
+    epoch_ = position.epoch;
+    epoch_started_ = false;
+    epoch_held_ = false;
+    resumed_ = position;
+  }
+
  private:
+  std::size_t samples_to_skip() {
+    const auto resumed = std::exchange(resumed_, std::nullopt);
+    if (!resumed || resumed->epoch != epoch_) return 0;
+    if (!epoch_held_ || passes_done_ >= resumed->passes_done) {
+      return static_cast<std::size_t>(resumed->samples_done);
+    }
+    resumed_ = resumed;  // It is for a later pass.
+    return batching_.samples;
+  }
+
+  void start_prefetching() {
+    prefetcher_.emplace(
+        batching_.steps_per_epoch(skipped_), readers_.size(),
+        [this, trainers = lane_.current_stream()](std::size_t reader, std::size_t step) {
+          adopt_thread(lane_.device());
+          // So that a dataset on the device is read after what has filled it.
+          const c10::OptionalStreamGuard same_stream(trainers);
+          return fetch(reader, step);
+        });
+  }
+
   std::shared_ptr<BatchInTransit> fetch(std::size_t reader, std::size_t step) const {
     const auto samples = order_->slice(step, group_.rank(), group_.size());
     Cut cut;
@@ -95,7 +147,12 @@ class SlicedStream final : public detail::BatchStream {
   std::int64_t epoch_ = 0;
   bool epoch_started_ = false;
   bool epoch_held_ = false;
+  std::int64_t passes_done_ = 0;
+  std::weak_ptr<void> pass_;  // Alive while a loop is in the middle of one.
+  std::size_t skipped_ = 0;
   std::size_t step_ = 0;
+  std::size_t steps_used_ = 0;
+  std::optional<StreamPosition> resumed_;  // Until the pass that takes it up.
   std::unique_ptr<SampleOrder> order_;
   std::optional<Prefetcher> prefetcher_;  // Last, as its threads use the rest.
 };

@@ -60,6 +60,13 @@ void Metrics::on_step(std::int64_t step) {
   due_step_ = due[0];
 }
 
+void Metrics::resume_at(std::int64_t step) {
+  const int every = every_steps_.value_or(1);
+  due_step_ = (step / every + 1) * every;
+  last_step_ = step;
+  last_time_ = std::chrono::steady_clock::now();
+}
+
 std::string Metrics::take_means() {
   Means means;
   for (const auto& [name, logged] : std::exchange(series_, {})) {

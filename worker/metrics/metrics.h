@@ -28,6 +28,7 @@ class Metrics {
 
   // Collective, though it communicates only when a line is due.
   void on_step(std::int64_t step);
+  void resume_at(std::int64_t step);
 
   // This rank's means since the last line, for print() on rank 0.
   std::string take_means();

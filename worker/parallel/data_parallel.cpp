@@ -139,7 +139,11 @@ std::vector<std::int64_t> DataParallel::vote(Pass& pass) {
                         pass.options.weight, role.reached || settles_shares);
   }
   UnreducedGradients::instance().require_unchanged();
+  const auto rider_start = std::ssize(ballot);
+  if (rider_.cast) std::ranges::copy(rider_.cast(), std::back_inserter(ballot));
   all_reduce(group_, ballot, Op::kSum, "ctx.backward's vote");
+  if (rider_.cast)
+    std::copy(ballot.begin() + rider_start, ballot.end(), rider_.tally.emplace().begin());
   random_.warn_if_twins(digest, ballot[kRandomDigest]);
   return ballot;
 }

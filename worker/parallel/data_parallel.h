@@ -11,6 +11,7 @@
 #include "worker/parallel/bucket_queue.h"
 #include "worker/parallel/random_streams.h"
 #include "worker/parallel/replica.h"
+#include "worker/parallel/rider.h"
 
 namespace ddplaunch {
 
@@ -25,6 +26,7 @@ class DataParallel {
   void backward(const at::Tensor& loss, const BackwardOptions& options);
 
   const std::deque<Replica>& replicas() const { return replicas_; }
+  Rider& rider() { return rider_; }
 
  private:
   struct Owner {
@@ -43,6 +45,7 @@ class DataParallel {
   BucketQueue queue_;
   std::deque<Replica> replicas_;
   std::unordered_map<const c10::TensorImpl*, Owner> owners_;
+  Rider rider_;
   bool interrupted_ = false;
 };
 

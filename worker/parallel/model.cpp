@@ -4,7 +4,10 @@
 #include <torch/nn/module.h>
 #include <torch/nn/modules/embedding.h>
 
+#include <unordered_map>
 #include <unordered_set>
+
+#include "common/error.h"
 
 namespace ddplaunch {
 namespace {
@@ -75,6 +78,27 @@ Model describe(const torch::jit::Module& module) {
   model.buffers = [module] { return list(module.named_buffers()); };
   model.move_to = [handle = module](c10::Device device) mutable { handle.to(device); };
   return model;
+}
+
+std::vector<ModuleTensor> tensors_of(detail::ModuleRef module) {
+  std::vector<ModuleTensor> all;
+  std::unordered_map<const c10::TensorImpl*, std::size_t> places;
+  const auto add = [&](const std::string& name, const at::Tensor& tensor, bool is_parameter) {
+    if (!tensor.defined()) return;
+    const auto [place, is_new] = places.emplace(tensor.unsafeGetTensorImpl(), all.size());
+    if (is_new) all.push_back({.names = {}, .tensor = tensor, .is_parameter = is_parameter});
+    all[place->second].names.push_back(name);
+  };
+  if (const auto* in_cpp = module.written_in_cpp) {
+    for (const auto& item : in_cpp->named_parameters()) add(item.key(), item.value(), true);
+    for (const auto& item : in_cpp->named_buffers()) add(item.key(), item.value(), false);
+  } else if (const auto* scripted = module.scripted) {
+    for (const auto& item : scripted->named_parameters()) add(item.name, item.value, true);
+    for (const auto& item : scripted->named_buffers()) add(item.name, item.value, false);
+  } else {
+    throw Error("the module is null. Construct it first.");
+  }
+  return all;
 }
 
 }  // namespace ddplaunch

@@ -1,18 +1,12 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <ddplaunch/detail/module_ref.h>
 
 #include <functional>
 #include <memory>
 #include <string>
 #include <vector>
-
-namespace torch::nn {
-class Module;
-}  // namespace torch::nn
-namespace torch::jit {
-struct Module;
-}  // namespace torch::jit
 
 namespace ddplaunch {
 
@@ -33,5 +27,15 @@ struct Model {
 
 Model describe(torch::nn::Module& module);
 Model describe(const torch::jit::Module& module);
+
+// A parameter or a buffer. A tied one has several names.
+struct ModuleTensor {
+  std::vector<std::string> names;
+  at::Tensor tensor;
+  bool is_parameter = false;
+};
+
+// Throws Error for a null module.
+std::vector<ModuleTensor> tensors_of(detail::ModuleRef module);
 
 }  // namespace ddplaunch

@@ -32,6 +32,20 @@ void RandomStreams::seed(std::uint64_t seed) {
   shared_.set_current_seed(derive_seed(seed_, kSharedStream));
 }
 
+std::vector<at::Generator> RandomStreams::own_generators() const {
+  std::vector<at::Generator> generators{at::detail::getDefaultCPUGenerator()};
+  for (const c10::Device device : group_.devices()) {
+    if (!device.is_cpu()) generators.push_back(at::globalContext().defaultGenerator(device));
+  }
+  return generators;
+}
+
+void RandomStreams::resume(std::uint64_t seed, std::int64_t step) {
+  seed_ = seed;
+  at::manual_seed(derive_seed(derive_seed(seed, static_cast<std::uint64_t>(group_.rank())),
+                              static_cast<std::uint64_t>(step)));
+}
+
 std::int64_t RandomStreams::digest_if_drawn() {
   if (group_.size() == 1) return 0;
   at::Generator generator = at::globalContext().defaultGenerator(group_.device());

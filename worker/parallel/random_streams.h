@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <vector>
 
 #include "worker/comm/group.h"
 
@@ -18,6 +19,12 @@ class RandomStreams {
   void seed(std::uint64_t seed);
   std::uint64_t last_seed() const { return seed_; }
   const at::Generator& shared_generator() const { return shared_; }
+
+  // The host's generator, and then those of this rank's devices.
+  std::vector<at::Generator> own_generators() const;
+  // For a job that goes on from `step`. It gives this rank streams that no rank has drawn from, and
+  // a checkpoint then replaces those that it has.
+  void resume(std::uint64_t seed, std::int64_t step);
 
   // A digest of the device's generator if it has been drawn from since the last call, or else 0.
   std::int64_t digest_if_drawn();

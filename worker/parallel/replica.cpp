@@ -113,6 +113,10 @@ void Replica::build_reducer() {
       std::make_unique<BucketReducer>(std::move(dense), options_.bucket_bytes, group_, queue_);
 }
 
+std::vector<NamedTensor> Replica::local_buffers() const {
+  return options_.buffers == Buffers::kLocal ? model_.buffers() : std::vector<NamedTensor>();
+}
+
 bool Replica::holds_shares() const {
   return window_.weight > 0 && std::ranges::any_of(parameters_, &Parameter::holds_share);
 }

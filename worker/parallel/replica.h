@@ -29,6 +29,8 @@ class Replica {
   const std::vector<Parameter>& parameters() const { return parameters_; }
   bool finds_unused() const { return options_.find_unused; }
   bool checks_drift() const { return options_.check_drift; }
+  // Those of which each rank keeps its own.
+  std::vector<NamedTensor> local_buffers() const;
   bool holds_shares() const;
 
   // Catches up with what the trainer has done since the last backward. Throws if it was harmful.

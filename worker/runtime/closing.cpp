@@ -23,10 +23,12 @@ std::string closing_words(detail::Services& services) {
          '\n' + services.metrics.take_means();
 }
 
-void print_closing(std::int64_t steps, const std::vector<std::string>& words_of_ranks) {
+void print_closing(std::int64_t steps, bool is_finished,
+                   const std::vector<std::string>& words_of_ranks) {
   if (words_of_ranks.empty()) return;
   std::string table =
-      fmt::format("finished after {} step{}.\n", steps, steps == 1 ? "" : "s") +
+      fmt::format("{} after {} step{}.\n", is_finished ? "finished" : "stopped", steps,
+                  steps == 1 ? "" : "s") +
       fmt::format(kClosingRow, "rank", "device", "peak device memory", "peak host memory");
   std::vector<std::string> means;
   for (const std::string& words : words_of_ranks) {

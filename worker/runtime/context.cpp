@@ -110,6 +110,11 @@ void Context::scatter_parts(std::int64_t dim, const std::function<void(detail::P
   ddplaunch::scatter(services().group, services().lane, dim, visit);
 }
 
+Checkpoints Context::checkpoints(const std::filesystem::path& directory,
+                                 const CheckpointOptions& options) {
+  return {services(), services().boundary.open(directory, options)};
+}
+
 void Context::log(std::string_view name, double value) { services().metrics.log(name, value); }
 
 void Context::log(std::string_view name, const torch::Tensor& value) {
@@ -120,13 +125,14 @@ void Context::step() {
   UnreducedGradients::instance().require_unchanged();
   heartbeat();
   // A job may run for days, and by now its model, optimizer and first batch are all in place.
-  if (services().steps == 0) {
+  if (!std::exchange(services().has_stepped, true)) {
     services().audit.run(services().group.devices(), "after the first step");
   }
   const std::int64_t step = ++services().steps;
   services().group.lockstep().set_step(step);
   services().health.on_step(step);
   services().metrics.on_step(step);
+  services().boundary.on_step(step);
 }
 
 std::int64_t Context::steps() const { return services().steps; }

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "common/environment.h"
+#include "worker/checkpoint/step_boundary.h"
 #include "worker/comm/group.h"
 #include "worker/data/upload.h"
 #include "worker/device/audit.h"
@@ -26,7 +27,8 @@ struct Services {
         random(joined),
         parallel(joined, random),
         health(joined, parallel),
-        metrics(joined, settings.log_every_steps) {
+        metrics(joined, settings.log_every_steps),
+        boundary(joined, parallel, random, settings.max_steps) {
     for (const char* const* argument = argv + 1; *argument != nullptr; ++argument) {
       args.emplace_back(*argument);
     }
@@ -42,7 +44,9 @@ struct Services {
   DataParallel parallel;
   HealthWatch health;
   Metrics metrics;
+  StepBoundary boundary;
   std::int64_t steps = 0;
+  bool has_stepped = false;  // In this process, which may have begun at any step.
 };
 
 }  // namespace ddplaunch::detail

@@ -52,7 +52,11 @@ std::string describe_stack(const std::vector<void*>& addresses) {
   std::string text;
   std::size_t lines = 0;
   for (std::size_t index = 0; index < frames.size() && lines < kMaxFrameLines; ++index) {
-    if (frames[index].funcname.find("run_trainer") != std::string::npos) break;
+    const std::string& function = frames[index].funcname;
+    if (function.find("call_trainer") != std::string::npos ||
+        function.find("run_trainer") != std::string::npos) {
+      break;
+    }
     // One operator is some twenty frames of dispatch, which would push the trainer's out of sight.
     const bool is_amid_libtorch = index >= 3 && is_libtorch(index - 3) && is_libtorch(index - 2) &&
                                   is_libtorch(index - 1) && is_libtorch(index) &&
@@ -63,7 +67,7 @@ std::string describe_stack(const std::vector<void*>& addresses) {
     }
     text += describe_frame(frames[index], libraries[index]);
     ++lines;
-    if (frames[index].funcname == "ddplaunch_main") break;
+    if (function == "ddplaunch_main") break;
   }
   return text;
 }

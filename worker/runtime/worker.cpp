@@ -1,6 +1,7 @@
 #include "worker/runtime/worker.h"
 
 #include <ddplaunch/context.h>
+#include <ddplaunch/failure.h>
 
 #include "common/debugger.h"
 #include "common/log.h"
@@ -37,10 +38,29 @@ auto or_exit(const LauncherLink& link, Work work) {
   }
 }
 
+// A trainer that is stopped has come to its end as well.
+int call_trainer(TrainerEntry train, detail::Services& services) {
+  Context context(services);  // NOLINT(misc-const-correctness): the trainer changes it.
+  try {
+    const int result = train(context);
+    if (result != 0) services.boundary.linger_for_writes();
+    return result;
+  } catch (const Stopped&) {
+    if (!services.boundary.exit_code()) throw;  // It is not ours.
+    return 0;
+  } catch (const PeerError&) {
+    throw;  // No write can be finished without that rank.
+  } catch (...) {
+    services.boundary.linger_for_writes();
+    throw;
+  }
+}
+
 // Returns the rank's closing words.
 std::string run_trainer(detail::Services& services, Rendezvous& rendezvous,
                         const LauncherLink& link) {
   const auto wind_up = [&] {
+    services.boundary.wait_for_writes();
     UnreducedGradients::instance().require_unchanged();
     for (const c10::Device device : services.group.devices()) synchronize(device);
     services.audit.run(services.group.devices(), "at exit");
@@ -53,12 +73,14 @@ std::string run_trainer(detail::Services& services, Rendezvous& rendezvous,
   // Not before that audit: exit() first destroys the statics that were made after this line.
   const ExitWatch exit_watch([&] { rendezvous.slip_away(or_exit(link, wind_up)); });
   if (std::getenv(kDebugVariable) != nullptr) await_debugger();
-  Context context(services);  // NOLINT(misc-const-correctness): the trainer changes it.
-  if (const int result = train(context); result != 0) link.exit_with_return_value(result);
+  if (const int result = call_trainer(train, services); result != 0) {
+    link.exit_with_return_value(result);
+  }
   return wind_up();
 }
 
-void run_rank(char** trainer_argv, LauncherLink& link) {
+// Returns the exit code.
+int run_rank(char** trainer_argv, LauncherLink& link) {
   SelfCheck check(link);
   const bool checking = trainer_argv[0] == proto::kCheckArgument;
   const Variables environment = process_environment();
@@ -88,6 +110,7 @@ void run_rank(char** trainer_argv, LauncherLink& link) {
 
   std::string last_words;
   std::int64_t steps = 0;
+  int code = kExitSuccess;
   {
     detail::Services services(group, info, settings, trainer_argv);
     if (checking) {
@@ -96,21 +119,23 @@ void run_rank(char** trainer_argv, LauncherLink& link) {
       last_words = or_exit(link, [&] { return run_trainer(services, rendezvous, link); });
     }
     steps = services.steps;
+    code = services.boundary.exit_code().value_or(kExitSuccess);
   }
   // The Reducers are gone by now, and with them every other hold on the group.
   waiting.emplace(lockstep);
   const auto words_of_ranks = rendezvous.part(last_words, [&] { group.hang_up(); });
   waiting.reset();
-  if (!checking) print_closing(steps, words_of_ranks);
+  if (!checking) print_closing(steps, code == kExitSuccess, words_of_ranks);
   group.shut_down();
   if (checking) check.pass("shutdown");
+  return code;
 }
 
 }  // namespace
 
 int detail::run_worker(int argc, char** argv) {
   LauncherLink link{FileDescriptor()};
-  or_exit(link, [&] {
+  return or_exit(link, [&] {
     link = LauncherLink(take_inherited(kReportFdVariable));
     if (argc < 2 ||
         (argv[1][0] == '-' && !(link.has_launcher() && argv[1] == proto::kCheckArgument))) {
@@ -118,9 +143,8 @@ int detail::run_worker(int argc, char** argv) {
                   "usage: ddplaunch-worker TRAINER.so [its arguments]. It runs one rank and has no "
                   "flags; see ddplaunch --help.");
     }
-    run_rank(argv + 1, link);
+    return run_rank(argv + 1, link);
   });
-  return kExitSuccess;
 }
 
 }  // namespace ddplaunch

@@ -4,6 +4,7 @@
 
 #include <thread>
 
+#include "tests/integration/on_every_rank/shared_dir.h"
 #include "tests/integration/on_every_rank/twins.h"
 #include "tests/support/sim/ledger.h"
 
@@ -64,6 +65,28 @@ TEST_F(Placement, AModelThatIsNotToMoveStaysWhereItIs) {
   EXPECT_EQ(added(&sim::Ledger::peak_bytes), 0);
   EXPECT_TRUE(net.parameters()[5].is_cpu());
   EXPECT_TRUE(same_bits_on_all_ranks(net.parameters()[5]));
+}
+
+TEST_F(Placement, SavingAndRestoringAddNothingToTheDevice) {
+  const SharedDir dir;
+  Twins<Mlp> twins;
+  ddplaunch::AdamW optimizer(twins.net.parameters());
+  twins.replicated_backward(five_wide(9));
+  optimizer.step();
+  const auto weight = twins.net.out->weight.cpu();
+  auto checkpoints = ctx().checkpoints(dir.path());
+  checkpoints.track("net", twins.net).track("alone", twins.alone).track("optimizer", optimizer);
+  start_counting();
+  checkpoints.save();
+  EXPECT_EQ(added(&sim::Ledger::uploads), 0);
+  twins.net.out->weight.detach().zero_();
+  checkpoints.restore();
+  ddplaunch::export_weights(twins.net, dir.path() / "net.safetensors");
+  ddplaunch::load_weights(twins.alone, dir.path() / "net.safetensors");
+  EXPECT_EQ(added(&sim::Ledger::peak_bytes), 0);
+  EXPECT_EQ(added(&sim::Ledger::uploads), 4 * 5);  // Two modules, two moments, and the load.
+  EXPECT_TRUE(twins.net.out->weight.cpu().equal(weight));
+  twins.expect_to_follow(five_wide);
 }
 
 TEST_F(Placement, AStepMovesNoWeightsAndHoldsNothingBack) {

@@ -70,6 +70,19 @@ SCENARIO(train_on_device) {
   return 0;
 }
 
+SCENARIO(save_and_restore) {
+  Scaled net;
+  ctx.replicate(net, {.check_drift = false});
+  auto own = torch::arange(6.).add(ctx.rank()).to(ctx.device());
+  const auto expected = own.cpu();
+  auto checkpoints = ctx.checkpoints(ctx.args().at(1), {.every_steps = 2});
+  checkpoints.track("net", net).track_per_rank("own", own);
+  train_briefly(ctx, net);
+  checkpoints.save();
+  own.copy_(torch::zeros(6));
+  return checkpoints.restore() && own.cpu().equal(expected) ? 0 : 1;
+}
+
 // The second parameter goes on the device after the rank's own.
 SCENARIO(train_spread_out) {
   Scaled net;

@@ -2,6 +2,7 @@
 
 #include <ATen/core/Generator.h>
 #include <ATen/core/Tensor.h>
+#include <ddplaunch/checkpoints.h>
 #include <ddplaunch/detail/dataset_source.h>
 #include <ddplaunch/detail/export.h>
 #include <ddplaunch/loader.h>
@@ -12,6 +13,7 @@
 
 #include <concepts>
 #include <cstdint>
+#include <filesystem>
 #include <functional>
 #include <memory>
 #include <string>
@@ -19,14 +21,7 @@
 #include <utility>
 #include <vector>
 
-namespace torch::jit {
-struct Module;
-}  // namespace torch::jit
-
 namespace ddplaunch {
-namespace detail {
-struct Services;
-}  // namespace detail
 
 // This process's place in the job. Use it from one thread at a time, until the trainer returns.
 //
@@ -112,11 +107,16 @@ class DDPLAUNCH_API Context {
     return batch;
   }
 
+  // Collective. Creates the directory, which every rank must see, and locks it against other jobs.
+  [[nodiscard]] Checkpoints checkpoints(const std::filesystem::path& directory,
+                                        const CheckpointOptions& options = {});
+
   // Records a number for rank 0's next line of metrics. Local, and does not wait for the device.
   void log(std::string_view name, double value);
   void log(std::string_view name, const torch::Tensor& value);
 
-  // Collective. Call it after each optimizer step.
+  // Collective. Call it last in each optimizer step. The ranks agree here to save, or to save and
+  // throw Stopped.
   void step();
   std::int64_t steps() const;
   // Says that this rank is busy and not stuck, in a long stretch with no batch and no collective.

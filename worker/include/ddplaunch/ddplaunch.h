@@ -2,6 +2,7 @@
 
 // Everything that a trainer needs from ddplaunch. Names in ddplaunch::detail are not for trainers.
 
+#include <ddplaunch/checkpoints.h>
 #include <ddplaunch/context.h>
 #include <ddplaunch/failure.h>
 #include <ddplaunch/loader.h>
@@ -9,3 +10,4 @@
 #include <ddplaunch/optim.h>
 #include <ddplaunch/options.h>
 #include <ddplaunch/version.h>
+#include <ddplaunch/weights.h>

@@ -13,4 +13,8 @@ class DDPLAUNCH_API PermanentFailure : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+// Context::step throws this on every rank when the job is to stop, once its state is saved. It is
+// no std::exception, so that a handler for those lets it pass. Let it leave the trainer.
+class DDPLAUNCH_API Stopped {};
+
 }  // namespace ddplaunch

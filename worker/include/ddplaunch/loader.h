@@ -10,13 +10,19 @@
 namespace ddplaunch {
 namespace detail {
 
+struct Trackable;
+
 template <class Batch>
 class BatchIterator {
  public:
-  explicit BatchIterator(BatchStream& stream) : stream_(&stream), batch_(stream.next()) {}
+  explicit BatchIterator(BatchStream& stream)
+      : stream_(&stream), pass_(stream.start_pass()), batch_(stream.next()) {}
 
   Batch& operator*() const { return *operator->(); }
-  Batch* operator->() const { return static_cast<Batch*>(batch_.get()); }
+  Batch* operator->() const {
+    stream_->note_use();
+    return static_cast<Batch*>(batch_.get());
+  }
   BatchIterator& operator++() {
     batch_.reset();  // First, so that the device does not hold both batches.
     batch_ = stream_->next();
@@ -26,6 +32,7 @@ class BatchIterator {
 
  private:
   BatchStream* stream_;
+  std::shared_ptr<void> pass_;
   AnyBatch batch_;
 };
 
@@ -40,7 +47,8 @@ class EpochRange {
 
     std::int64_t operator*() const { return epoch_; }
     Iterator& operator++() {
-      stream_->hold_epoch(++epoch_);
+      epoch_ = stream_->epoch_after(epoch_);
+      stream_->hold_epoch(epoch_);
       return *this;
     }
     bool operator==(std::default_sentinel_t /*end*/) const { return epoch_ >= end_; }
@@ -82,13 +90,12 @@ class Loader {
   detail::EpochRange epochs(std::int64_t total) & { return {*stream_, total}; }
 
   // One pass over the data, which ends any earlier pass. Outside epochs(), each is a new epoch.
-  detail::BatchIterator<Batch> begin() {
-    stream_->start_pass();
-    return detail::BatchIterator<Batch>(*stream_);
-  }
+  detail::BatchIterator<Batch> begin() { return detail::BatchIterator<Batch>(*stream_); }
   std::default_sentinel_t end() const { return {}; }
 
  private:
+  friend struct detail::Trackable;
+
   std::unique_ptr<detail::BatchStream> stream_;
 };
 

@@ -1,9 +1,11 @@
 #pragma once
 
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
 #include <optional>
+#include <string>
 #include <vector>
 
 // Name the fields that you set, in order: ctx.backward(loss, {.weight = n, .sync = false}).
@@ -19,6 +21,8 @@ enum class Buffers : std::uint8_t {
   kRank0,  // Every rank takes rank 0's after each backward that reduces.
   kLocal,  // They start as rank 0's, and then each rank keeps its own.
 };
+
+enum class Best : std::uint8_t { kMin, kMax };
 
 struct ReplicaOptions {
   // False leaves the module where you placed it, which may be on several devices.
@@ -54,6 +58,24 @@ struct LoaderOptions {
   std::optional<std::uint64_t> seed{};
   // Threads that read ahead, each from a copy of the dataset. 0 reads on the training thread.
   int workers = 0;
+};
+
+struct CheckpointOptions {
+  // Context::step saves at each multiple of this. 0 is never.
+  std::int64_t every_steps = 0;
+  // It also saves when this long has passed since the last save. 0 is never.
+  std::chrono::milliseconds interval{};
+  // How many checkpoints stay, besides the best. With 1, a damaged one has none to fall back on.
+  int keep = 3;
+  // For a run that only evaluates. It never saves, so another job may be training there.
+  bool read_only = false;
+};
+
+struct WeightsOptions {
+  // Whether missing and unexpected keys are an error, or only reported.
+  bool strict = true;
+  // Reads only the keys that start with this, and takes it off, as in "state_dict.".
+  std::string prefix{};
 };
 
 }  // namespace ddplaunch

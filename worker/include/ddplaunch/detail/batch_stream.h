@@ -50,13 +50,18 @@ class BatchStream {
 
   // The first epoch that has not been started.
   virtual std::int64_t next_epoch() const = 0;
+  // The one that follows `held`, unless a checkpoint has been restored meanwhile.
+  virtual std::int64_t epoch_after(std::int64_t held) const = 0;
   // While an epoch is held every pass belongs to it. Otherwise each pass starts the next one.
   virtual void hold_epoch(std::int64_t epoch) = 0;
   virtual void release_epoch() = 0;
 
-  virtual void start_pass() = 0;
+  // The pass goes on until its end, or until what this returns has been dropped.
+  virtual std::shared_ptr<void> start_pass() = 0;
   // Null at the end of the pass.
   virtual AnyBatch next() = 0;
+  // A batch that the trainer has not looked at is still to come after a restore.
+  virtual void note_use() = 0;
 };
 
 }  // namespace ddplaunch::detail

@@ -1,0 +1,78 @@
+#include "common/disk_file.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+
+#include <utility>
+
+#include "common/error.h"
+
+namespace ddplaunch {
+namespace {
+
+Error write_error(const std::filesystem::path& path) {
+  return Error("cannot write {}: {}.", path.string(), errno_text());
+}
+
+Error read_error(const std::filesystem::path& path) {
+  return Error("cannot read {}: {}.", path.string(), errno_text());
+}
+
+}  // namespace
+
+DiskFile::DiskFile(std::filesystem::path path, FileDescriptor fd, std::uint64_t size)
+    : path_(std::move(path)), fd_(std::move(fd)), size_(size) {}
+
+DiskFile DiskFile::open(const std::filesystem::path& path) {
+  // Without O_NONBLOCK, a named pipe would keep us here.
+  FileDescriptor fd(::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+  struct stat facts{};
+  if (!fd || fstat(fd.get(), &facts) != 0) throw read_error(path);
+  if (!S_ISREG(facts.st_mode)) throw Error("{} is not a regular file.", path.string());
+  return {path, std::move(fd), static_cast<std::uint64_t>(facts.st_size)};
+}
+
+DiskFile DiskFile::create(const std::filesystem::path& path) {
+  FileDescriptor fd(::open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
+  if (!fd) throw write_error(path);
+  return {path, std::move(fd), 0};
+}
+
+void DiskFile::read_at(std::uint64_t offset, std::span<char> into) const {
+  while (!into.empty()) {
+    const ssize_t bytes = pread(fd_.get(), into.data(), into.size(), static_cast<off_t>(offset));
+    if (bytes == 0) throw Error("{} is cut short after {} bytes.", path_.string(), size_);
+    if (bytes < 0 && errno != EINTR) throw read_error(path_);
+    if (bytes < 0) continue;
+    offset += static_cast<std::uint64_t>(bytes);
+    into = into.subspan(static_cast<std::size_t>(bytes));
+  }
+}
+
+std::string DiskFile::read_at(std::uint64_t offset, std::size_t bytes) const {
+  std::string content(bytes, '\0');
+  read_at(offset, content);
+  return content;
+}
+
+void DiskFile::append(std::string_view bytes) {
+  while (!bytes.empty()) {
+    const ssize_t written = write(fd_.get(), bytes.data(), bytes.size());
+    if (written < 0 && errno != EINTR) throw write_error(path_);
+    if (written < 0) continue;
+    size_ += static_cast<std::uint64_t>(written);
+    bytes.remove_prefix(static_cast<std::size_t>(written));
+  }
+}
+
+void DiskFile::sync() const {
+  if (fsync(fd_.get()) != 0) throw write_error(path_);
+}
+
+void sync_directory(const std::filesystem::path& path) {
+  const FileDescriptor fd(open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  // Some network file systems have no such thing to do, and say EINVAL.
+  if (!fd || (fsync(fd.get()) != 0 && errno != EINVAL)) throw write_error(path);
+}
+
+}  // namespace ddplaunch

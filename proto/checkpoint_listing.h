@@ -1,0 +1,35 @@
+#pragma once
+
+#include <compare>
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+// What the checkpoints in a directory are called, and which is the newer.
+namespace ddplaunch::proto {
+
+enum class Series : std::uint8_t { kSteps, kBest };
+
+// step-00000500, step-00000500.1 for another of that step, and best-3 for the third best so far.
+struct CheckpointName {
+  Series series = Series::kSteps;
+  std::int64_t number = 0;
+  std::int64_t repeat = 0;
+
+  static std::optional<CheckpointName> parse(std::string_view text);
+  std::string text() const;
+
+  auto operator<=>(const CheckpointName&) const = default;
+};
+
+// Newest first. Throws Error if the directory cannot be read.
+std::vector<CheckpointName> list_checkpoints(const std::filesystem::path& directory, Series series);
+
+// A name that none of `existing` has.
+CheckpointName next_name(const std::vector<CheckpointName>& existing, Series series,
+                         std::int64_t step);
+
+}  // namespace ddplaunch::proto

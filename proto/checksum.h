@@ -1,0 +1,23 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <string_view>
+
+namespace ddplaunch::proto {
+
+// XXH3's 64 bits, over bytes that come in pieces.
+class Checksum {
+ public:
+  Checksum();
+
+  Checksum& add(std::string_view bytes);
+  // 16 hexadecimal digits, as `xxhsum -H3` prints them.
+  std::string text() const;
+
+ private:
+  struct State;
+  std::shared_ptr<State> state_;
+};
+
+}  // namespace ddplaunch::proto

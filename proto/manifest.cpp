@@ -1,0 +1,90 @@
+#include "proto/manifest.h"
+
+#include <algorithm>
+#include <boost/describe/class.hpp>
+#include <boost/json/serialize.hpp>
+#include <boost/json/value_from.hpp>
+#include <boost/json/value_to.hpp>
+
+#include "common/disk_file.h"
+#include "proto/checksum.h"
+#include "proto/json.h"
+
+namespace ddplaunch::proto {
+
+BOOST_DESCRIBE_STRUCT(StoredFile, (), (name, bytes, xxh3))
+BOOST_DESCRIBE_STRUCT(Manifest, (), (step, world_size, time, best, files))
+
+namespace {
+
+constexpr int kCheckpointVersion = 1;
+constexpr std::size_t kMaxManifestBytes = std::size_t{64} << 20U;
+constexpr std::size_t kVerifyPieceBytes = std::size_t{1} << 20U;
+
+}  // namespace
+
+std::string file_name_for(std::string_view kind, int rank) {
+  return fmt::format("{}{:05}.safetensors", kind, rank);
+}
+
+std::string encode_files(const std::vector<StoredFile>& files) {
+  return json::serialize(json::value_from(files));
+}
+
+std::vector<StoredFile> decode_files(std::string_view text) {
+  return json::value_to<std::vector<StoredFile>>(parse_json(text));
+}
+
+std::string encode_manifest(const Manifest& manifest) {
+  json::object fields{{"version", kCheckpointVersion}};
+  const json::object rest = json::value_from(manifest).as_object();
+  fields.insert(rest.begin(), rest.end());
+  return json::serialize(fields) + '\n';
+}
+
+Manifest decode_manifest(std::string_view text) {
+  Manifest manifest;
+  try {
+    const json::value fields = parse_json(text);
+    if (const auto version = fields.at("version").as_int64(); version > kCheckpointVersion) {
+      throw NewerFormat("its format is version {}, and this ddplaunch reads up to version {}.",
+                        version, kCheckpointVersion);
+    }
+    manifest = json::value_to<Manifest>(fields);
+  } catch (const boost::system::system_error& error) {
+    throw Error("{} is malformed: {}.", kManifestName, error.code().message());
+  }
+  if (manifest.files.empty()) throw Error("{} lists no files.", kManifestName);
+  for (const StoredFile& file : manifest.files) {
+    const bool is_ours = file.name.starts_with(kSharedFiles) || file.name.starts_with(kRankFiles);
+    if (!is_ours || file.name.find('/') != std::string::npos) {
+      throw Error("{} lists '{}', which is no file of a checkpoint.", kManifestName, file.name);
+    }
+  }
+  return manifest;
+}
+
+Manifest read_manifest(const std::filesystem::path& checkpoint) {
+  const DiskFile file = DiskFile::open(checkpoint / kManifestName);
+  if (file.size() > kMaxManifestBytes) throw Error("{} is over 64 MiB.", kManifestName);
+  return decode_manifest(file.read_at(0, file.size()));
+}
+
+void verify_file(const std::filesystem::path& checkpoint, const StoredFile& file,
+                 const std::function<void()>& on_progress) {
+  const DiskFile found = DiskFile::open(checkpoint / file.name);
+  if (found.size() != file.bytes) {
+    throw Error("{} has {} bytes, but {} were written.", file.name, found.size(), file.bytes);
+  }
+  Checksum checksum;
+  std::string piece;
+  for (std::uint64_t done = 0; done < file.bytes; done += piece.size()) {
+    piece.resize(std::min<std::uint64_t>(kVerifyPieceBytes, file.bytes - done));
+    found.read_at(done, piece);
+    checksum.add(piece);
+    on_progress();
+  }
+  if (checksum.text() != file.xxh3) throw Error("{} does not match its checksum.", file.name);
+}
+
+}  // namespace ddplaunch::proto

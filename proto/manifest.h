@@ -1,0 +1,59 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "common/error.h"
+
+// The file that makes a directory a checkpoint. docs/checkpoint-format.md is its contract.
+namespace ddplaunch::proto {
+
+inline constexpr const char* kManifestName = "manifest.json";
+// These start the names of a checkpoint's files: for every rank to read, and for one rank.
+inline constexpr std::string_view kSharedFiles = "shared-";
+inline constexpr std::string_view kRankFiles = "rank-";
+
+struct StoredFile {
+  std::string name;
+  std::uint64_t bytes = 0;
+  std::string xxh3;
+
+  bool operator==(const StoredFile&) const = default;
+};
+
+// Only `files` is restored from. The rest is for people, and has no checksum.
+struct Manifest {
+  std::int64_t step = 0;
+  int world_size = 1;
+  std::int64_t time = 0;  // In seconds since 1970.
+  std::optional<double> best{};
+  std::vector<StoredFile> files{};
+
+  bool operator==(const Manifest&) const = default;
+};
+
+// A checkpoint that a later release has written, which is not a damaged one.
+class NewerFormat : public Error {
+ public:
+  using Error::Error;
+};
+
+std::string file_name_for(std::string_view kind, int rank);
+
+// For a rank to tell rank 0 what it has written.
+std::string encode_files(const std::vector<StoredFile>& files);
+std::vector<StoredFile> decode_files(std::string_view text);
+
+std::string encode_manifest(const Manifest& manifest);
+// These throw an Error that says what is wrong.
+Manifest decode_manifest(std::string_view text);
+Manifest read_manifest(const std::filesystem::path& checkpoint);
+void verify_file(const std::filesystem::path& checkpoint, const StoredFile& file,
+                 const std::function<void()>& on_progress);
+
+}  // namespace ddplaunch::proto

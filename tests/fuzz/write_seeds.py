@@ -1,0 +1,26 @@
+"""Writes a sound input for each reader of weights, for the fuzzer to start from."""
+
+import io
+import json
+import sys
+import zipfile
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+
+def main() -> None:
+    folder = Path(sys.argv[1])
+    net = torch.nn.Sequential(torch.nn.Linear(2, 1), torch.nn.BatchNorm1d(1))
+    save_file(net.state_dict(), folder / "safetensors")
+    (folder / "index").write_text(json.dumps({"weight_map": {"a": "b/c.d", "e": "./f"}}))
+    newer = {"a": {1: torch.ones(2, 0, 3), "b": torch.ones(2, 3).to(torch.float8_e5m2).t()}}
+    for number, (saved, protocol) in enumerate([(net.state_dict(), 2), (net, 2), (newer, 4)]):
+        archive = io.BytesIO()
+        torch.save(saved, archive, pickle_protocol=protocol)
+        (folder / f"pickle{number}").write_bytes(zipfile.ZipFile(archive).read("archive/data.pkl"))
+
+
+if __name__ == "__main__":
+    main()

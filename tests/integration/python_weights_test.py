@@ -1,0 +1,175 @@
+"""Weights that Python saves go into a C++ module, and come back through export_weights."""
+
+import json
+import subprocess
+import sys
+import tempfile
+import unittest
+import zipfile
+from collections import OrderedDict
+from pathlib import Path
+from unittest import mock
+
+import torch
+from safetensors.torch import load_file, save_file, save_model
+from torch import Tensor, nn
+
+BUILD_DIR = Path(sys.argv.pop(1))
+FIXTURE = Path(__file__).parents[1] / "fixtures/checkpoint-v1/step-00000001"
+
+
+class Net(nn.Module):
+    """As TwinOfPython in scenarios/stored.cpp."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.embed = nn.Embedding(7, 4)
+        self.conv = nn.Conv2d(4, 4, 3)
+        self.norm = nn.BatchNorm2d(4)
+        self.head = self.embed.weight
+        self.norm(torch.randn(3, 4, 2, 2))
+
+
+class Trap:
+    """Unpickling this creates a folder."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return (Path.mkdir, (self.folder,))
+
+
+class PythonWeights(unittest.TestCase):
+    def setUp(self) -> None:
+        self.folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
+        self.file = self.folder / "weights"
+        self.exported = self.folder / "new folder/back.safetensors"
+        self.net = Net()
+
+    def pass_on(self, path: Path, prefix: str = "") -> subprocess.CompletedProcess[str]:
+        job = [BUILD_DIR / "bin/ddplaunch", "--device=cpu", BUILD_DIR / "tests/scenarios.so"]
+        command: list[str | Path] = [*job, "pass_weights_on", path, self.exported, prefix]
+        return subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
+
+    def expect_back(self, path: Path, prefix: str = "") -> None:
+        done = self.pass_on(path, prefix)
+        self.assertEqual(done.returncode, 0, done.stderr)
+        back = Net()
+        back.load_state_dict(load_file(self.exported), strict=True)
+        torch.testing.assert_close(
+            back.state_dict(), self.net.state_dict(), rtol=0, atol=0, check_dtype=False
+        )
+
+    def expect_refusal(self, path: Path, cause: str) -> None:
+        done = self.pass_on(path)
+        self.assertEqual(done.returncode, 1, done.stderr)
+        self.assertIn(cause, done.stderr)
+
+    def untied(self, prefix: str = "") -> dict[str, Tensor]:
+        return {prefix + key: value.clone() for key, value in self.net.state_dict().items()}
+
+    def test_safetensors_with_a_tied_weight_left_out(self) -> None:
+        save_model(self.net, str(self.file))
+        self.assertEqual(len(load_file(self.file)), len(self.net.state_dict()) - 1)
+        self.expect_back(self.file)
+
+    def test_an_index_of_either_kind_of_file(self) -> None:
+        weights = self.untied("module.")
+        files = {key: "b.bin" if "norm" in key else "sub/a.safetensors" for key in weights}
+        (self.folder / "sub").mkdir()
+        save_file(
+            {k: v for k, v in weights.items() if "norm" not in k}, self.folder / "sub/a.safetensors"
+        )
+        torch.save({k: v for k, v in weights.items() if "norm" in k}, self.folder / "b.bin")
+        index = json.dumps({"metadata": {"total_size": 1}, "weight_map": files}, indent=2)
+        (self.folder / "model.safetensors.index.json").write_text(
+            index, "utf-8-sig", newline="\r\n"
+        )
+        self.expect_back(self.folder)
+
+    def test_torch_save_in_each_format_and_dtype(self) -> None:
+        for dtype, protocol, zipped in [
+            (torch.float32, 2, True),
+            (torch.float32, 5, True),
+            (torch.float32, 4, False),
+            (torch.float16, 2, False),
+            (torch.bfloat16, 2, True),
+            (torch.float8_e4m3fn, 2, True),
+        ]:
+            with self.subTest(dtype=dtype, protocol=protocol, zipped=zipped):
+                torch.save(
+                    self.net.to(dtype).state_dict(),
+                    self.file,
+                    pickle_protocol=protocol,
+                    _use_new_zipfile_serialization=zipped,
+                )
+                self.net.float()
+                self.expect_back(self.file)
+
+    def test_a_compiled_model_in_a_parallel_wrapper(self) -> None:
+        compiled = torch.compile(nn.DataParallel(self.net))
+        assert isinstance(compiled, nn.Module)
+        self.assertIn("_orig_mod.module.head", compiled.state_dict())
+        torch.save(compiled.state_dict(), self.file)
+        self.expect_back(self.file)
+
+    def test_a_file_from_a_gpu(self) -> None:
+        with mock.patch("torch.serialization.location_tag", return_value="cuda:3"):
+            torch.save(self.net.state_dict(), self.file)
+        self.assertIn(b"cuda:3", self.file.read_bytes())
+        self.expect_back(self.file)
+
+    def test_parameters_that_are_views_of_one_storage(self) -> None:
+        flat = torch.randn(999)
+        self.net.conv.weight = nn.Parameter(flat[5:149].view(3, 3, 4, 4).permute(3, 2, 1, 0))
+        self.net.conv.bias = nn.Parameter(flat[500::100][:4])
+        torch.save(self.net.state_dict(keep_vars=True), self.file)
+        self.expect_back(self.file)
+
+    def test_a_training_checkpoint_needs_its_prefix(self) -> None:
+        optimizer = torch.optim.Adam(self.net.parameters())
+        self.net.head.sum().backward()
+        optimizer.step()
+        whole = {"model": self.untied("module."), "optimizer": optimizer.state_dict(), "big": 2**80}
+        torch.save(whole | {"set": {1.5}, "bytes": b"\xff", "path": self.folder}, self.file)
+        self.expect_refusal(self.file, 'Pass {.prefix = "model.module."}')
+        self.expect_back(self.file, "model.")
+
+    def test_a_whole_pickled_module(self) -> None:
+        torch.save(self.net, self.file)
+        self.expect_back(self.file)
+
+    def test_no_code_in_a_file_is_run(self) -> None:
+        sprung = self.folder / "sprung"
+        torch.save(OrderedDict(self.untied(), trap=Trap(sprung)), self.file)
+        self.expect_back(self.file)
+        self.assertFalse(sprung.exists())
+        torch.load(self.file, weights_only=False)
+        self.assertTrue(sprung.exists())
+
+    def test_storages_that_are_too_short(self) -> None:
+        torch.save(self.net.state_dict(), self.file)
+        short = self.folder / "short"
+        with zipfile.ZipFile(self.file) as whole, zipfile.ZipFile(short, "w") as cut:
+            for name in whole.namelist():
+                cut.writestr(name, whole.read(name)[: -1 if name.endswith("data/1") else None])
+        self.expect_refusal(short, "lacks the values of 'conv.weight'")
+        torch.save(self.net.state_dict(), self.file, _use_new_zipfile_serialization=False)
+        short.write_bytes(self.file.read_bytes()[:-1])
+        self.expect_refusal(short, "cut short")
+
+    def test_python_opens_a_checkpoint(self) -> None:
+        state: dict[str, Tensor] = {}
+        for file in json.loads((FIXTURE / "manifest.json").read_text())["files"]:
+            if file["name"].startswith("shared-"):
+                state |= load_file(FIXTURE / file["name"])
+        model = {k.removeprefix("model/"): v for k, v in state.items() if k.startswith("model/")}
+        nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)).load_state_dict(model, strict=True)
+        self.assertEqual(state["optimizer/state/model/0.weight/exp_avg"].shape, (2, 2))
+        self.assertEqual(state["optimizer/groups/0/lr"].item(), 0.125)
+        self.assertEqual(load_file(FIXTURE / "rank-00001.safetensors")["own"].item(), 11)
+
+
+if __name__ == "__main__":
+    unittest.main()

@@ -1,0 +1,148 @@
+// A small but complete training run, which is told how to behave by arguments such as every=5.
+
+#include <unistd.h>
+
+#include <csignal>
+#include <iostream>
+
+#include "tests/integration/scenarios/scenario.h"
+
+namespace {
+
+class Wishes {
+ public:
+  explicit Wishes(const std::vector<std::string>& arguments) {
+    for (const std::string& word : arguments) {
+      values_[word.substr(0, word.find('='))] = word.substr(word.find('=') + 1);
+    }
+  }
+
+  bool has(const std::string& name) const { return values_.contains(name); }
+  std::string text(const std::string& name) const { return has(name) ? values_.at(name) : ""; }
+  int number(const std::string& name, int otherwise = -1) const {
+    return has(name) ? std::stoi(text(name)) : otherwise;
+  }
+
+ private:
+  std::map<std::string, std::string> values_;
+};
+
+std::unique_ptr<torch::optim::Optimizer> make_optimizer(const std::string& kind,
+                                                        const std::vector<torch::Tensor>& weights) {
+  if (kind == "stock") return std::make_unique<torch::optim::AdamW>(weights, 0.01);
+  if (kind != "sgd") return std::make_unique<ddplaunch::AdamW>(weights, 0.01);
+  return std::make_unique<ddplaunch::SGD>(weights, torch::optim::SGDOptions(0.01).momentum(0.9));
+}
+
+// What the last rank does after a step, if that is the step that it was given.
+void misbehave(ddplaunch::Context& ctx, const Wishes& wishes, ddplaunch::Checkpoints& checkpoints) {
+  const char* restarts = std::getenv("TORCHELASTIC_RESTART_COUNT");
+  const bool is_first_attempt = restarts == nullptr || restarts == std::string("0");
+  if (ctx.steps() == wishes.number("die") && is_first_attempt) {
+    checkpoints.wait();
+    if (is_last(ctx)) std::raise(SIGKILL);
+  }
+  if (!is_last(ctx)) return;
+  if (ctx.steps() == wishes.number("throw")) throw std::runtime_error("a bug of the trainer's");
+  if (ctx.steps() == wishes.number("stick")) {
+    std::cout << "stuck\n";
+    while (true) pause();
+  }
+}
+
+}  // namespace
+
+// An epoch has 7 steps, and the last has 2 samples.
+SCENARIO(resumable) {
+  const Wishes wishes(ctx.args());
+  if (wishes.has("own_handler")) {
+    std::signal(SIGTERM,
+                [](int /*signal*/) { std::ignore = write(STDOUT_FILENO, "handled\n", 8); });
+  }
+  ctx.seed(wishes.number("seed", 0));
+  auto loader =
+      ctx.loader(torch::randn({74, 6}, ctx.shared_generator()), torch::arange(74),
+                 {.global_batch_size = wishes.number("batch", 12), .shuffle = true, .workers = 2});
+  namespace nn = torch::nn;
+  nn::Sequential net(nn::Linear(6, 16));
+  net->push_back(nn::Unflatten(nn::UnflattenOptions(1, {4, 4})));
+  net->push_back(nn::BatchNorm1d(4));
+  net->push_back(nn::Flatten());
+  net->push_back(nn::Dropout(0.3));
+  net->push_back(nn::Linear(16, wishes.number("classes", 3)));
+  ctx.replicate(net, {.buffers = wishes.has("local") ? ddplaunch::Buffers::kLocal
+                                                     : ddplaunch::Buffers::kRank0});
+  const auto optimizer = make_optimizer(wishes.text("optimizer"), net->parameters());
+  double own_loss = 0;
+  int epochs_ended = 0;
+
+  auto checkpoints =
+      ctx.checkpoints(wishes.text("dir") + (wishes.has("apart") ? std::to_string(ctx.rank()) : ""),
+                      {.every_steps = wishes.number("every", 0),
+                       .interval = std::chrono::milliseconds(wishes.number("interval", 0)),
+                       .keep = wishes.number("keep", 3),
+                       .read_only = wishes.has("read_only")});
+  checkpoints.track("model", net).track("optimizer", *optimizer).track("loader", loader);
+  checkpoints.track("epochs_ended", epochs_ended).track_per_rank("own_loss", own_loss);
+  if (!wishes.has("no_restore")) checkpoints.restore();
+  std::cout << c10::str("rank ", ctx.rank(), " is process ", getpid(), "\n");
+  if (wishes.has("read_only")) return 0;
+
+  for ([[maybe_unused]] const auto epoch : loader.epochs(wishes.number("epochs", 3))) {
+    for (auto& batch : loader) {
+      optimizer->zero_grad();
+      const auto output = net->forward(
+          batch.data + 0.1 * torch::randn({6}, ctx.shared_generator()).to(ctx.device()));
+      if (is_last(ctx) && ctx.steps() + 1 == wishes.number("signal_in")) {
+        output.register_hook(
+            [&](const torch::Tensor& /*gradient*/) { std::raise(wishes.number("signal")); });
+      }
+      const auto loss = torch::cross_entropy_loss(output, batch.target % 3);
+      ctx.backward(loss, {.weight = batch.data.size(0)});
+      optimizer->step();
+      own_loss += loss.nan_to_num().item<double>();
+      if (wishes.has("list")) {
+        const auto samples = torch::cat(ctx.all_gather(batch.target.cpu()));
+        const c10::IntArrayRef listed(samples.const_data_ptr<std::int64_t>(), samples.numel());
+        if (ctx.is_main()) std::cout << "samples " << listed << '\n';
+      }
+      ctx.log("loss", loss);
+      ctx.step();
+      misbehave(ctx, wishes, checkpoints);
+    }
+    auto& options = optimizer->param_groups()[0].options();
+    options.set_lr(options.get_lr() * 0.9);
+    ++epochs_ended;
+  }
+  checkpoints.save();
+  if (wishes.has("exit")) std::exit(0);
+  return 0;
+}
+
+SCENARIO(catches_stopped) {
+  const auto checkpoints = ctx.checkpoints(ctx.args().at(1));
+  std::raise(SIGTERM);
+  try {
+    try {
+      ctx.step();
+    } catch (const std::exception&) {
+      std::cout << "swallowed\n";
+    }
+  } catch (const ddplaunch::Stopped&) {
+    std::cout << "tidying up\n";
+  }
+  return 0;
+}
+
+// The stop comes when there is no step left, or when the checkpoints have been closed.
+SCENARIO(stop_comes_late) {
+  {
+    const auto closed = ctx.checkpoints(ctx.args().at(1));
+  }
+  static volatile std::sig_atomic_t has_come = 0;
+  std::signal(SIGTERM, [](int /*signal*/) { has_come = 1; });
+  std::cout << "running\n";
+  while (ctx.args().at(2) == "steps_on") ctx.step();
+  while (has_come == 0) ctx.heartbeat();
+  return 0;
+}

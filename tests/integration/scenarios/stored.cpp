@@ -1,0 +1,79 @@
+// Trainers for files that come from elsewhere: from an earlier release, or from Python.
+
+#include <iostream>
+
+#include "tests/integration/scenarios/scenario.h"
+
+namespace {
+
+// As Net in python_weights_test.py.
+struct TwinOfPython : torch::nn::Module {
+  TwinOfPython() {
+    register_module("embed", embed);
+    register_module("conv", conv);
+    register_module("norm", norm);
+    register_parameter("head", embed->weight);
+    conv->weight.set_data(conv->weight.contiguous(torch::MemoryFormat::ChannelsLast));
+  }
+
+  torch::nn::Embedding embed{7, 4};
+  torch::nn::Conv2d conv{torch::nn::Conv2dOptions(4, 4, 3)};
+  torch::nn::BatchNorm2d norm{4};
+};
+
+}  // namespace
+
+// Arguments: the file to load, the file to export to, and a prefix.
+SCENARIO(pass_weights_on) {
+  TwinOfPython net;
+  ctx.replicate(net);
+  ddplaunch::load_weights(net, ctx.args().at(1), {.prefix = ctx.args().at(3)});
+  ddplaunch::export_weights(net, ctx.args().at(2));
+  return 0;
+}
+
+// It made tests/fixtures/checkpoint-v1, at two ranks, and printed what it must print after
+// restoring that.
+SCENARIO(every_kind_of_state) {
+  ctx.seed(ctx.args().at(2) == "make" ? 5 : 6);
+  auto loader = ctx.loader(torch::ones({10, 2}), torch::arange(10),
+                           {.global_batch_size = 4, .shuffle = true});
+  torch::nn::Sequential net(torch::nn::Linear(2, 2), torch::nn::BatchNorm1d(2));
+  ctx.replicate(net, {.buffers = ddplaunch::Buffers::kLocal});
+  ddplaunch::AdamW optimizer(net->parameters(), 0.5);
+  auto tensor = torch::zeros({3}, torch::kBFloat16);
+  double real = 0;
+  std::string text;
+  int own = 0;
+  auto checkpoints = ctx.checkpoints(ctx.args().at(1), {.read_only = ctx.args().at(2) != "make"});
+  checkpoints.track("model", net).track("optimizer", optimizer).track("loader", loader);
+  checkpoints.track("tensor", tensor)
+      .track("real", real)
+      .track("text", text)
+      .track_per_rank("own", own);
+
+  const bool restored = checkpoints.restore();
+  auto batch = loader.begin();
+  if (!restored) {
+    ctx.backward(net->forward(batch->data * torch::randn({2, 2})).pow(3).abs().sum());
+    optimizer.step();
+    ctx.step();
+    checkpoints.save_if_best(0.25, ddplaunch::Best::kMin);
+    optimizer.param_groups()[0].options().set_lr(0.125);
+    std::tie(tensor, real, text, own) =
+        std::tuple(tensor + 1.5, -2.5, "caf\u00e9", 10 + ctx.rank());
+    checkpoints.save();
+    ++batch;
+  }
+  const auto weight = net->parameters()[2];
+  const auto& moments = static_cast<torch::optim::AdamWParamState&>(
+      *optimizer.state().at(weight.unsafeGetTensorImpl()));
+  std::cout << c10::str(
+      "rank ", ctx.rank(), ": step ", ctx.steps(), " weight ", weight[0].item(), " mean ",
+      net->buffers()[0][0].item(), " moment ", moments.exp_avg()[0].item(), " of ", moments.step(),
+      " lr ", optimizer.param_groups()[0].options().get_lr(), " sample ", batch->target[0].item(),
+      " draws ", torch::randint(1000, {}).item(), " ",
+      torch::randint(1000, {}, ctx.shared_generator()).item(), " ", tensor[2].item(), " ", real,
+      " ", text, " ", own, " best ", checkpoints.restore_best(), "\n");
+  return 0;
+}

@@ -1,0 +1,96 @@
+#include "worker/checkpoint/tracked.h"
+
+#include <algorithm>
+
+#include "worker/data/sliced_stream.h"
+#include "worker/formats/safetensors_file.h"
+
+namespace ddplaunch {
+
+void Tracked::add(const std::string& name, const detail::Trackable& what, bool per_rank) try {
+  if (name.empty() || name.find('/') != std::string::npos || name == kReservedName ||
+      name == "__metadata__") {
+    throw Error("a name is not empty, has no slash, and is not '{}' or '__metadata__'.",
+                kReservedName);
+  }
+  if (has(name)) throw Error("that name is taken. Choose another.");
+  const bool is_module = std::holds_alternative<detail::ModuleRef>(what.target);
+  Item item{.name = name,
+            .state = make_state(what, per_rank),
+            .per_rank = per_rank,
+            .is_module = is_module,
+            .holds_parameters = is_module || std::holds_alternative<at::Tensor*>(what.target)};
+  // A trainer's own function is not called until there is something to save.
+  if (!std::holds_alternative<detail::Accessors<std::string>>(what.target)) {
+    Entries entries;
+    item.state->collect(name, entries);
+    if (entries.empty()) throw Error("it has no parameter and no buffer. Register them first.");
+    for (const Entry& entry : entries) {
+      if (const auto obstacle = obstacle_to_saving(entry.tensor)) {
+        throw Error("'{}' {}. Or track it with a save and a load function.", entry.key, *obstacle);
+      }
+    }
+  }
+  items_.push_back(std::move(item));
+} catch (const Error& error) {
+  throw Error(kExitUsage, "cannot track '{}': {}", name, error.what());
+}
+
+StatePtr Tracked::make_state(const detail::Trackable& what, bool per_rank) const {
+  return std::visit(
+      [&]<class Target>(const Target& target) {
+        if constexpr (std::same_as<Target, torch::optim::Optimizer*>) {
+          return state_of(*target, [this, per_rank] { return parameter_keys(per_rank); });
+        } else if constexpr (std::same_as<Target, detail::BatchStream*>) {
+          if (target == nullptr) throw Error("the loader has been moved from.");
+          if (per_rank) throw Error("a loader is at the same place on all ranks. Use track.");
+          return state_of(static_cast<ResumableStream&>(*target));
+        } else {
+          return state_of(target);
+        }
+      },
+      what.target);
+}
+
+std::unordered_map<const c10::TensorImpl*, std::string> Tracked::parameter_keys(
+    bool per_rank) const {
+  Entries entries;
+  for (const Item& item : items_) {
+    if (item.holds_parameters && (per_rank || !item.per_rank))
+      item.state->collect(item.name, entries);
+  }
+  // Of a tensor's keys the least counts, so that the order of the calls to track does not.
+  std::ranges::sort(entries, {}, &Entry::key);
+  std::unordered_map<const c10::TensorImpl*, std::string> keys;
+  for (const Entry& entry : entries) keys.emplace(entry.tensor.unsafeGetTensorImpl(), entry.key);
+  return keys;
+}
+
+Contents Tracked::collect(Scope scope) const {
+  Contents contents;
+  for (const Item& item : items_) {
+    if (scope == Scope::kModules && !item.is_module) continue;
+    item.state->collect(item.name, item.per_rank ? contents.own : contents.shared);
+  }
+  return contents;
+}
+
+void Tracked::plan(Scope scope, bool rank_is_new, Restoration& restoration) const {
+  for (const Item& item : items_) {
+    if ((scope == Scope::kModules && !item.is_module) || (item.per_rank && rank_is_new)) continue;
+    if (restoration.keys_of(item.name).empty()) {
+      restoration.object(fmt::format("'{}' is not in the checkpoint", item.name));
+      continue;
+    }
+    item.state->plan(item.name, restoration);
+    restoration.require_all_claimed(item.name);
+  }
+}
+
+bool Tracked::has(const std::string& name) const {
+  return std::ranges::count(items_, name, &Item::name) > 0;
+}
+
+bool Tracked::has_any_per_rank() const { return std::ranges::any_of(items_, &Item::per_rank); }
+
+}  // namespace ddplaunch

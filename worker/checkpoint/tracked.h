@@ -1,0 +1,50 @@
+#pragma once
+
+#include <set>
+#include <string>
+#include <vector>
+
+#include "worker/checkpoint/state.h"
+
+namespace ddplaunch {
+
+// Our own keys start with it.
+inline constexpr std::string_view kReservedName = "ddplaunch";
+
+// A checkpoint's tensors, on one rank.
+struct Contents {
+  Entries shared;  // One copy is saved, for all ranks.
+  Entries own;
+};
+
+// What a trainer has asked to have saved, by name.
+class Tracked {
+ public:
+  enum class Scope : std::uint8_t { kEverything, kModules };
+
+  // Throws Error if it cannot be saved.
+  void add(const std::string& name, const detail::Trackable& what, bool per_rank);
+
+  Contents collect(Scope scope) const;
+  // A rank that the checkpoint does not know keeps what it has of its own.
+  void plan(Scope scope, bool rank_is_new, Restoration& restoration) const;
+
+  bool has(const std::string& name) const;
+  bool has_any_per_rank() const;
+
+ private:
+  struct Item {
+    std::string name;
+    StatePtr state;
+    bool per_rank = false;
+    bool is_module = false;
+    bool holds_parameters = false;
+  };
+
+  StatePtr make_state(const detail::Trackable& what, bool per_rank) const;
+  std::unordered_map<const c10::TensorImpl*, std::string> parameter_keys(bool per_rank) const;
+
+  std::vector<Item> items_;
+};
+
+}  // namespace ddplaunch

@@ -1,0 +1,90 @@
+#include "worker/formats/safetensors_file.h"
+
+#include <ATen/ATen.h>
+
+#include <cstring>
+#include <utility>
+
+#include "common/disk_file.h"
+
+namespace ddplaunch {
+namespace {
+
+constexpr std::uint64_t kConversionPieceBytes = std::uint64_t{8} << 20U;
+
+bool is_plain_on_host(const at::Tensor& tensor) {
+  return tensor.is_cpu() && tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg();
+}
+
+// NOLINTNEXTLINE(misc-no-recursion): it halves the tensor until a piece is small.
+void fill_from(const DiskFile& file, std::uint64_t offset, const Dtype& dtype,
+               const at::Tensor& host, HostBuffer& staging) {
+  const auto bytes_for = [&](const at::Tensor& part) { return dtype.bytes * part.numel(); };
+  const std::uint64_t bytes = bytes_for(host);
+  if (host.scalar_type() == dtype.type && is_plain_on_host(host)) {
+    file.read_at(offset, {static_cast<char*>(host.mutable_data_ptr()), bytes});
+  } else if (bytes <= kConversionPieceBytes) {
+    char* piece = staging.at_least(bytes);
+    file.read_at(offset, {piece, bytes});
+    host.copy_(at::from_blob(piece, host.sizes(), dtype.type));
+  } else {
+    const auto halves = host.squeeze().chunk(2);
+    fill_from(file, offset, dtype, halves[0], staging);
+    fill_from(file, offset + bytes_for(halves[0]), dtype, halves[1], staging);
+  }
+}
+
+}  // namespace
+
+StoredTensors open_safetensors(const std::filesystem::path& path) {
+  const DiskFile file = DiskFile::open(path);
+  const std::size_t header_bytes = safetensors::header_bytes(
+      file.read_at(0, std::min(safetensors::kLengthBytes, file.size())), file.size());
+  const std::uint64_t data_start = safetensors::kLengthBytes + header_bytes;
+  StoredTensors tensors;
+  for (auto& field : safetensors::parse_header(
+           file.read_at(safetensors::kLengthBytes, header_bytes), file.size() - data_start)) {
+    // Opened each time, as a checkpoint of many ranks has more files than a process may hold open.
+    auto fill = [path, offset = data_start + field.offset,
+                 dtype = field.dtype](const at::Tensor& host) {
+      HostBuffer staging;
+      fill_from(DiskFile::open(path), offset, *dtype, host, staging);
+    };
+    tensors[field.name] = {field.dtype->type, std::move(field.shape), std::move(fill)};
+  }
+  return tensors;
+}
+
+std::optional<std::string> obstacle_to_saving(const at::Tensor& tensor) {
+  if (!tensor.defined()) return "is undefined. Give it its shape first";
+  if (tensor.layout() != at::kStrided || tensor.is_nested()) return "is not dense";
+  if (tensor.is_meta()) return "is on the meta device, and has no values";
+  if (find_dtype(&Dtype::type, tensor.scalar_type()) != nullptr) return std::nullopt;
+  return fmt::format("is {}, which safetensors cannot hold", toString(tensor.scalar_type()));
+}
+
+SafetensorsPlan::SafetensorsPlan(std::map<std::string, at::Tensor> named)
+    : tensors(std::move(named)) {
+  for (const auto& [name, tensor] : tensors) {
+    if (const auto obstacle = obstacle_to_saving(tensor)) {
+      throw Error("'{}' cannot be saved, as it {}.", name, *obstacle);
+    }
+    fields.push_back({name, find_dtype(&Dtype::type, tensor.scalar_type()), tensor.sizes().vec()});
+  }
+  head = safetensors::lay_out(fields);
+  for (const auto& field : fields) data_bytes += field.bytes;
+}
+
+void SafetensorsPlan::copy_out(const safetensors::Field& field, char* place) const {
+  const at::Tensor values = tensors.at(field.name).detach();
+  if (field.bytes == 0) return;
+  if (is_plain_on_host(values)) {
+    std::memcpy(place, values.const_data_ptr(), field.bytes);
+    return;
+  }
+  // The host reorders the values, since a device would need a second tensor to do it.
+  at::from_blob(place, values.sizes(), values.scalar_type())
+      .copy_(values.is_contiguous() ? values : values.cpu());
+}
+
+}  // namespace ddplaunch

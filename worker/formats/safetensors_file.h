@@ -1,0 +1,36 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <filesystem>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "worker/formats/safetensors.h"
+#include "worker/formats/stored_tensor.h"
+
+namespace ddplaunch {
+
+// Reads and checks the header. Throws Error.
+StoredTensors open_safetensors(const std::filesystem::path& path);
+
+// Why safetensors cannot hold this tensor, as in "is sparse".
+std::optional<std::string> obstacle_to_saving(const at::Tensor& tensor);
+
+// A file that is yet to be written: `head`, and then each field's values.
+struct SafetensorsPlan {
+  // Throws an Error with the name of a tensor that cannot be saved.
+  explicit SafetensorsPlan(std::map<std::string, at::Tensor> named);
+
+  // Puts a field's bytes at `place`, from whichever device they are on.
+  void copy_out(const safetensors::Field& field, char* place) const;
+
+  std::map<std::string, at::Tensor> tensors;
+  std::vector<safetensors::Field> fields;
+  std::string head;
+  std::uint64_t data_bytes = 0;
+};
+
+}  // namespace ddplaunch

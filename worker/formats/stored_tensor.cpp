@@ -1,0 +1,47 @@
+#include "worker/formats/stored_tensor.h"
+
+#include <ATen/ATen.h>
+#include <fmt/ranges.h>
+
+#include <span>
+
+namespace ddplaunch {
+
+at::Tensor StoredTensor::read() const {
+  at::Tensor values = at::empty(shape, dtype);
+  fill(values);
+  return values;
+}
+
+void InPlaceReader::read(const StoredTensor& stored, const at::Tensor& target) {
+  const c10::InferenceMode as_it_was_made(target.is_inference());
+  const at::Tensor values = target.detach();
+  if (values.is_cpu()) {
+    stored.fill(values);
+    if (!values.is_inference()) values.unsafeGetTensorImpl()->bump_version();
+    return;
+  }
+  // With any other strides or dtype, the copy would go through a second tensor on the device.
+  const auto options = values.options().device(at::kCPU);
+  char* memory = mirror_.at_least(values.nbytes());
+  const at::Tensor mirror = values.is_non_overlapping_and_dense()
+                                ? at::from_blob(memory, values.sizes(), values.strides(), options)
+                                : at::from_blob(memory, values.sizes(), options);
+  stored.fill(mirror);
+  values.copy_(mirror);
+}
+
+std::string describe_shape(at::ScalarType dtype, at::IntArrayRef shape) {
+  return fmt::format("{} {}", toString(dtype), shape.vec());
+}
+
+std::string list_problems(const std::vector<std::string>& problems) {
+  const auto shown = std::span(problems).first(std::min<std::size_t>(problems.size(), 20));
+  std::string text = fmt::format("\n  {}", fmt::join(shown, "\n  "));
+  if (shown.size() < problems.size()) {
+    text += fmt::format("\n  and {} more", problems.size() - shown.size());
+  }
+  return text;
+}
+
+}  // namespace ddplaunch

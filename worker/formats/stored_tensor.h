@@ -1,0 +1,43 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "worker/formats/host_buffer.h"
+
+namespace ddplaunch {
+
+// A tensor in a file, whose values are read only when they are asked for.
+struct StoredTensor {
+  at::ScalarType dtype;
+  std::vector<std::int64_t> shape;
+  // Takes a host tensor of that shape, with any dtype and strides.
+  std::function<void(const at::Tensor& host)> fill;
+
+  at::Tensor read() const;
+};
+
+using StoredTensors = std::map<std::string, StoredTensor>;
+
+// Puts stored values into existing tensors. It allocates nothing on a device, and on the host no
+// more than the largest of them.
+class InPlaceReader {
+ public:
+  void read(const StoredTensor& stored, const at::Tensor& target);
+
+ private:
+  HostBuffer mirror_;
+};
+
+// As in "Float [3, 4]".
+std::string describe_shape(at::ScalarType dtype, at::IntArrayRef shape);
+
+// The first of them, a line each, and how many more there are.
+std::string list_problems(const std::vector<std::string>& problems);
+
+}  // namespace ddplaunch

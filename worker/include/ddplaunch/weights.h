@@ -1,0 +1,30 @@
+#pragma once
+
+#include <ddplaunch/detail/export.h>
+#include <ddplaunch/detail/module_ref.h>
+#include <ddplaunch/options.h>
+
+#include <filesystem>
+#include <string>
+#include <vector>
+
+// A module's parameters and buffers, from and to the files that Python uses. Both calls are local,
+// and take a module as Context::replicate does.
+namespace ddplaunch {
+
+struct WeightsReport {
+  std::vector<std::string> missing;     // In the module, and not in the file.
+  std::vector<std::string> unexpected;  // In the file, and not in the module.
+};
+
+// Copies into the module's tensors, wherever they are, from safetensors (a file, an index or their
+// folder), torch.save's or LibTorch's files, or a checkpoint. Runs no code from the file. Throws
+// PermanentFailure, with nothing changed, if the file is malformed or does not fit.
+DDPLAUNCH_API WeightsReport load_weights(detail::ModuleRef module,
+                                         const std::filesystem::path& path,
+                                         const WeightsOptions& options = {});
+
+// Writes one safetensors file, which appears whole or not at all. One rank's call is enough.
+DDPLAUNCH_API void export_weights(detail::ModuleRef module, const std::filesystem::path& path);
+
+}  // namespace ddplaunch

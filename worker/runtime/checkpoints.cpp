@@ -1,0 +1,65 @@
+#include <ddplaunch/checkpoints.h>
+
+#include "worker/device/device.h"
+#include "worker/parallel/unreduced.h"
+#include "worker/runtime/services.h"
+
+namespace ddplaunch {
+namespace {
+
+detail::Trackable from_callbacks(std::string_view name, Checkpoints::Save save,
+                                 Checkpoints::Load load) {
+  if (!save || !load) throw Error(kExitUsage, "cannot track '{}': a function is empty.", name);
+  return detail::Trackable(detail::Accessors<std::string>{std::move(save), std::move(load)});
+}
+
+}  // namespace
+
+detail::Checkpointer& Checkpoints::checkpointer() const {
+  if (!checkpointer_) throw Error("this Checkpoints has been moved from. Use the new one.");
+  adopt_thread(services_->group.device());
+  return *checkpointer_;
+}
+
+Checkpoints& Checkpoints::track(std::string_view name, const detail::Trackable& state) {
+  checkpointer().track(std::string(name), state, /*per_rank=*/false);
+  return *this;
+}
+
+Checkpoints& Checkpoints::track(std::string_view name, Save save, Load load) {
+  return track(name, from_callbacks(name, std::move(save), std::move(load)));
+}
+
+Checkpoints& Checkpoints::track_per_rank(std::string_view name, const detail::Trackable& state) {
+  checkpointer().track(std::string(name), state, /*per_rank=*/true);
+  return *this;
+}
+
+Checkpoints& Checkpoints::track_per_rank(std::string_view name, Save save, Load load) {
+  return track_per_rank(name, from_callbacks(name, std::move(save), std::move(load)));
+}
+
+bool Checkpoints::restore() {
+  const auto step = checkpointer().restore();
+  if (!step) return false;
+  services_->steps = *step;
+  services_->group.lockstep().set_step(*step);
+  services_->metrics.resume_at(*step);
+  if (!checkpointer().options().read_only) services_->boundary.on_restore(*step);
+  return true;
+}
+
+void Checkpoints::save() {
+  UnreducedGradients::instance().require_unchanged();
+  checkpointer().save(services_->steps);
+}
+
+void Checkpoints::wait() { checkpointer().wait(); }
+
+bool Checkpoints::save_if_best(double value, Best goal) {
+  return checkpointer().save_if_best(value, goal, services_->steps);
+}
+
+bool Checkpoints::restore_best() { return checkpointer().restore_best(); }
+
+}  // namespace ddplaunch

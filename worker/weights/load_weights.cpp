@@ -1,0 +1,140 @@
+#include <ATen/ATen.h>
+#include <ddplaunch/failure.h>
+#include <ddplaunch/weights.h>
+#include <fmt/ranges.h>
+
+#include <set>
+
+#include "common/environment.h"
+#include "common/log.h"
+#include "worker/formats/safetensors_file.h"
+#include "worker/parallel/model.h"
+#include "worker/weights/key_match.h"
+#include "worker/weights/weight_files.h"
+
+namespace ddplaunch {
+namespace {
+
+// What a file has for each of a module's tensors, and what keeps it from being loaded.
+class Fitting {
+ public:
+  Fitting(const std::vector<ModuleTensor>& targets, const StoredTensors& stored,
+          const std::string& prefix)
+      : stored_(stored) {
+    for (const ModuleTensor& target : targets) {
+      names_.insert(names_.end(), target.names.begin(), target.names.end());
+    }
+    for (const auto& item : stored) keys_.push_back(item.first);
+    const auto matches = match_keys(names_, keys_, prefix);
+    std::set<std::string> used;
+    for (const ModuleTensor& target : targets) {
+      std::vector<std::string> own_keys;
+      for (const std::string& name : target.names) {
+        if (matches.contains(name)) own_keys.push_back(matches.at(name));
+      }
+      used.insert(own_keys.begin(), own_keys.end());
+      fit(target, own_keys);
+    }
+    for (const std::string& key : keys_) {
+      if (key.starts_with(prefix) && !used.contains(key)) report.unexpected.push_back(key);
+    }
+  }
+
+  std::vector<std::string> list_report() const {
+    std::vector<std::string> lines;
+    // In turns, so that a long list of one kind does not hide the other.
+    for (std::size_t index = 0; index < std::max(report.missing.size(), report.unexpected.size());
+         ++index) {
+      if (index < report.missing.size()) {
+        lines.push_back(fmt::format("missing: '{}'", report.missing[index]));
+      }
+      if (index < report.unexpected.size()) {
+        lines.push_back(fmt::format("unexpected: '{}'", report.unexpected[index]));
+      }
+    }
+    return lines;
+  }
+
+  std::string advice() const {
+    if (!copies.empty() || !misfits.empty()) {
+      return misfits.empty() ? "Pass {.strict = false} to load the rest."
+                             : "Build the module with the file's sizes.";
+    }
+    const auto prefixes = likely_prefixes(names_, keys_);
+    if (prefixes.empty()) return "None of its keys is a name in the module. Is it another model's?";
+    return fmt::format(R"(Pass {{.prefix = "{}"}}.)", fmt::join(prefixes, R"(" or ")"));
+  }
+
+  WeightsReport report;
+  std::vector<std::string> misfits;
+  std::vector<std::pair<const StoredTensor*, at::Tensor>> copies;
+
+ private:
+  void fit(const ModuleTensor& target, const std::vector<std::string>& keys) {
+    if (keys.empty()) {
+      report.missing.push_back(target.names[0]);
+      return;
+    }
+    const at::Tensor& own = target.tensor;
+    const std::size_t misfits_before = misfits.size();
+    if (own.layout() != at::kStrided || own.is_meta()) {
+      misfits.push_back(fmt::format("'{}' {}", keys[0], obstacle_to_saving(own).value_or("")));
+    }
+    for (const std::string& key : keys) {
+      const StoredTensor& source = stored_.at(key);
+      // Integers in place of weights are quantized ones, which mean nothing without their scale.
+      const bool converts =
+          at::isComplexType(source.dtype) == own.is_complex() &&
+          (!target.is_parameter || at::isFloatingType(source.dtype) == own.is_floating_point());
+      if (own.sizes() == source.shape && converts) continue;
+      misfits.push_back(fmt::format("'{}' is {} in the file and {} in the module", key,
+                                    describe_shape(source.dtype, source.shape),
+                                    describe_shape(own.scalar_type(), own.sizes())));
+    }
+    if (misfits.size() > misfits_before) return;
+    for (std::size_t other = 1; other < keys.size(); ++other) {
+      if (bits_of(keys[0], own.scalar_type()).equal(bits_of(keys[other], own.scalar_type())))
+        continue;
+      misfits.push_back(fmt::format("'{}' and '{}' differ in the file, but are tied in the module",
+                                    keys[0], keys[other]));
+    }
+    copies.emplace_back(&stored_.at(keys[0]), own);
+  }
+
+  at::Tensor bits_of(const std::string& key, at::ScalarType dtype) const {
+    return stored_.at(key).read().to(dtype).flatten().view(at::kByte);
+  }
+
+  const StoredTensors& stored_;
+  std::vector<std::string> names_;
+  std::vector<std::string> keys_;
+};
+
+}  // namespace
+
+WeightsReport load_weights(detail::ModuleRef module, const std::filesystem::path& path,
+                           const WeightsOptions& options) try {
+  const StoredTensors stored = open_weights(path);
+  const Fitting fitting(tensors_of(module), stored, options.prefix);
+  const std::vector<std::string> reported = fitting.list_report();
+  std::vector<std::string> problems = fitting.misfits;
+  if (options.strict || fitting.copies.empty()) {
+    problems.insert(problems.end(), reported.begin(), reported.end());
+  }
+  if (!problems.empty()) {
+    throw Error("{} does not fit the module, so nothing was loaded. {}{}", path.string(),
+                fitting.advice(), list_problems(problems));
+  }
+  InPlaceReader reader;
+  for (const auto& [source, target] : fitting.copies) reader.read(*source, target);
+  // Every rank would say the same.
+  if (!reported.empty() && find_variable(process_environment(), "RANK").value_or("0") == "0") {
+    log_warning(
+        fmt::format("{} fits the module in part:{}", path.string(), list_problems(reported)));
+  }
+  return fitting.report;
+} catch (const Error& error) {
+  throw PermanentFailure(error.what());
+}
+
+}  // namespace ddplaunch
