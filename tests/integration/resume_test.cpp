@@ -101,7 +101,11 @@ TEST(Resume, ATrainerThatFailsOrExitsStillFinishesItsLastSave) {
 TEST(Resume, TheFirstFormatStillOpens) {
   const auto result = launch(scenario(
       2, {"every_kind_of_state", DDPLAUNCH_SOURCE_DIR "/tests/fixtures/checkpoint-v1", "read"}));
-  expect_ending(result, 0, {"rank 0: step 1 weight 0.495 mean 0.0792684 moment 0.599962 of 1 lr 0.125 sample 2 draws 318 432 1.5 -2.5 caf\u00e9 10 best 1", "rank 1: step 1 weight 0.495 mean 0.0468635 moment 0.599962 of 1 lr 0.125 sample 9 draws 658 432 1.5 -2.5 caf\u00e9 11 best 1"});
+  expect_ending(result, 0,
+                {"rank 0: step 1 weight 0.495 mean 0.0792684 moment 0.599962 of 1 lr 0.125 sample "
+                 "2 draws 318 432 1.5 -2.5 caf\u00e9 10 best 1",
+                 "rank 1: step 1 weight 0.495 mean 0.0468635 moment 0.599962 of 1 lr 0.125 sample "
+                 "9 draws 658 432 1.5 -2.5 caf\u00e9 11 best 1"});
 }
 
 TEST(SimulatedResume, ACheckpointOfOneRankOnTheCpuLandsOnEachRanksDevice) {

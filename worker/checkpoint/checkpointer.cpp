@@ -164,6 +164,11 @@ void Checkpointer::require_fit_to_save() const {
               directory_.string());
 }
 
+void Checkpointer::prepare_to_save() {
+  require_fit_to_save();
+  writer_->reserve(share_out(tracked_.collect(Scope::kNoCallbacks), group_, parallel_));
+}
+
 void Checkpointer::save(std::int64_t step, std::function<void()> on_disk) {
   require_fit_to_save();
   Contents contents = tracked_.collect(Scope::kEverything);
@@ -176,11 +181,13 @@ void Checkpointer::save(std::int64_t step, std::function<void()> on_disk) {
 void Checkpointer::write(const Contents& contents, std::int64_t step, std::optional<double> best,
                          std::function<void()> on_disk) {
   const Share share = share_out(contents, group_, parallel_);
-  if (share.unequal_key && group_.rank() == 0 && !std::exchange(has_warned_of_unequal_, true)) {
+  require_same_layout(share, group_);
+  const auto unequal = find_unequal(contents, group_);
+  if (unequal && group_.rank() == 0 && !std::exchange(has_warned_of_unequal_, true)) {
     log_warning(fmt::format(
         "'{}' differs between ranks, but all will get rank 0's back. For a value of which each "
         "rank has its own, use track_per_rank.",
-        *share.unequal_key));
+        *unequal));
   }
   writer_->start(share, {.keeper = keeper_,
                          .manifest = {.step = step,

@@ -37,10 +37,11 @@ class Checkpointer {
   bool save_if_best(double value, Best goal, std::int64_t step);
   bool restore_best();
 
-  // Throws if a save now would mix this run's checkpoints with those of an earlier one.
-  void require_fit_to_save() const;
+  // For the first step, so that what would stand in the way of a save shows now, and not hours on.
+  void prepare_to_save();
 
  private:
+  void require_fit_to_save() const;
   void claim_directory();
   std::optional<FoundCheckpoint> find_or_fail(proto::Series series);
   void overwrite(Restoration& restoration, const std::filesystem::path& checkpoint) const;

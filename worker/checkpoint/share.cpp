@@ -62,33 +62,37 @@ Share share_out(const Contents& contents, const Group& group, const DataParallel
   Share share;
   for (const Entry& entry : contents.own) share.own[entry.key] = entry.tensor;
   std::vector<const Entry*> divided;
-  std::vector<const Entry*> loose;
-  std::string layout;
   for (const Entry& entry : contents.shared) {
     const c10::TensorImpl* owner = entry.owner.unsafeGetTensorImpl();
-    layout += entry.key + '\n';
+    share.layout += entry.key + '\n';
     if (equal.contains(owner)) {
       divided.push_back(&entry);
-      layout += std::to_string(entry.tensor.nbytes());
+      share.layout += std::to_string(entry.tensor.nbytes());
     } else if (group.rank() == 0) {
       share.shared[entry.key] = entry.tensor;
     } else if (local.contains(owner)) {
       share.own[entry.key] = entry.tensor;
     }
-    if (!entry.owner.defined()) loose.push_back(&entry);
-  }
-  if (first_difference(group, {digest_of(layout)})) {
-    throw Error(
-        "the ranks have different things to save. Track the same names on every rank, and step "
-        "their optimizers alike.");
   }
   divide(divided, group, share);
-
-  std::vector<std::int64_t> digests;
-  digests.reserve(loose.size());
-  for (const Entry* entry : loose) digests.push_back(digest_if_small(entry->tensor));
-  if (const auto index = first_difference(group, digests)) share.unequal_key = loose[*index]->key;
   return share;
+}
+
+void require_same_layout(const Share& share, const Group& group) {
+  if (!first_difference(group, {digest_of(share.layout)})) return;
+  throw Error(
+      "the ranks have different things to save. Track the same names on every rank, and step "
+      "their optimizers alike.");
+}
+
+std::optional<std::string> find_unequal(const Contents& contents, const Group& group) {
+  std::vector<std::int64_t> digests;
+  digests.reserve(contents.shared.size());
+  for (const Entry& entry : contents.shared) {
+    digests.push_back(entry.owner.defined() ? 0 : digest_if_small(entry.tensor));
+  }
+  const auto index = first_difference(group, digests);
+  return index ? std::optional(contents.shared[*index].key) : std::nullopt;
 }
 
 }  // namespace ddplaunch

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <string>
 
 #include "worker/checkpoint/tracked.h"
@@ -12,10 +13,15 @@ namespace ddplaunch {
 struct Share {
   std::map<std::string, at::Tensor> shared;
   std::map<std::string, at::Tensor> own;
-  std::optional<std::string> unequal_key;  // Of a small value that is not rank 0's on all ranks.
+  std::string layout;  // Where the ranks' are equal, their parts add up to the whole.
 };
 
-// Collective. The ranks divide what their replicas keep equal, and rank 0 writes the rest.
+// The ranks divide what their replicas keep equal, and rank 0 writes the rest.
 Share share_out(const Contents& contents, const Group& group, const DataParallel& parallel);
+
+// Collective. Throws Error unless the shares add up.
+void require_same_layout(const Share& share, const Group& group);
+// Collective. The key of a small shared value that is not the same on all ranks.
+std::optional<std::string> find_unequal(const Contents& contents, const Group& group);
 
 }  // namespace ddplaunch

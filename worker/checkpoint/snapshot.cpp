@@ -12,7 +12,20 @@ constexpr std::size_t kWritePieceBytes = std::size_t{1} << 20U;
 
 }  // namespace
 
+void Snapshot::reserve(const Share& share) {
+  const std::size_t bytes =
+      SafetensorsPlan(share.shared).data_bytes + SafetensorsPlan(share.own).data_bytes;
+  faulting_in_ =
+      std::jthread([memory = memory_.at_least(bytes), bytes](const std::stop_token& stop) {
+        constexpr std::size_t kPageBytes = 4096;
+        for (std::size_t done = 0; done < bytes && !stop.stop_requested(); done += kPageBytes) {
+          memory[done] = 0;
+        }
+      });
+}
+
 void Snapshot::take(const Share& share, int rank) {
+  faulting_in_ = {};
   const SafetensorsPlan shared(share.shared);
   const SafetensorsPlan own(share.own);
   const std::size_t own_start = (shared.data_bytes + 63) / 64 * 64;

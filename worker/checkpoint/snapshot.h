@@ -4,6 +4,7 @@
 #include <functional>
 #include <string>
 #include <string_view>
+#include <thread>
 #include <vector>
 
 #include "proto/manifest.h"
@@ -15,6 +16,8 @@ namespace ddplaunch {
 // One rank's files of a checkpoint, in host memory that serves for every save.
 class Snapshot {
  public:
+  // Has another thread fault the memory in, which takes many times as long as the copy.
+  void reserve(const Share& share);
   void take(const Share& share, int rank);
   // Touches no tensor and no device, so any thread may call it. The files are on disk afterwards.
   std::vector<proto::StoredFile> write(const std::filesystem::path& directory,
@@ -29,6 +32,7 @@ class Snapshot {
 
   HostBuffer memory_;
   std::vector<Image> images_;
+  std::jthread faulting_in_;  // Last, as it uses the memory.
 };
 
 }  // namespace ddplaunch

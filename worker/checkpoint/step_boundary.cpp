@@ -110,7 +110,7 @@ bool StepBoundary::save_where_due(std::int64_t step, bool everywhere,
   for (Open& open : open_) {
     const auto checkpointer = open.checkpointer.lock();
     if (!checkpointer) continue;
-    checkpointer->require_fit_to_save();  // Now, and not after hours of work.
+    if (!std::exchange(open.is_prepared, true)) checkpointer->prepare_to_save();
     const std::int64_t every = checkpointer->options().every_steps;
     if (everywhere || open.number == number_due_by_time || (every > 0 && step % every == 0)) {
       checkpointer->save(step, on_disk);

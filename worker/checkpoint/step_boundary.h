@@ -38,6 +38,7 @@ class StepBoundary {
     std::weak_ptr<detail::Checkpointer> checkpointer;
     std::shared_ptr<Writer> writer;
     Clock::time_point last_save = Clock::now();
+    bool is_prepared = false;
   };
 
   Rider::Ballot cast() const;

@@ -19,9 +19,10 @@ void Tracked::add(const std::string& name, const detail::Trackable& what, bool p
             .state = make_state(what, per_rank),
             .per_rank = per_rank,
             .is_module = is_module,
-            .holds_parameters = is_module || std::holds_alternative<at::Tensor*>(what.target)};
+            .holds_parameters = is_module || std::holds_alternative<at::Tensor*>(what.target),
+            .calls_back = std::holds_alternative<detail::Accessors<std::string>>(what.target)};
   // A trainer's own function is not called until there is something to save.
-  if (!std::holds_alternative<detail::Accessors<std::string>>(what.target)) {
+  if (!item.calls_back) {
     Entries entries;
     item.state->collect(name, entries);
     if (entries.empty()) throw Error("it has no parameter and no buffer. Register them first.");
@@ -69,7 +70,7 @@ std::unordered_map<const c10::TensorImpl*, std::string> Tracked::parameter_keys(
 Contents Tracked::collect(Scope scope) const {
   Contents contents;
   for (const Item& item : items_) {
-    if (scope == Scope::kModules && !item.is_module) continue;
+    if (!item.is_in(scope)) continue;
     item.state->collect(item.name, item.per_rank ? contents.own : contents.shared);
   }
   return contents;
@@ -77,7 +78,7 @@ Contents Tracked::collect(Scope scope) const {
 
 void Tracked::plan(Scope scope, bool rank_is_new, Restoration& restoration) const {
   for (const Item& item : items_) {
-    if ((scope == Scope::kModules && !item.is_module) || (item.per_rank && rank_is_new)) continue;
+    if (!item.is_in(scope) || (item.per_rank && rank_is_new)) continue;
     if (restoration.keys_of(item.name).empty()) {
       restoration.object(fmt::format("'{}' is not in the checkpoint", item.name));
       continue;

@@ -20,7 +20,7 @@ struct Contents {
 // What a trainer has asked to have saved, by name.
 class Tracked {
  public:
-  enum class Scope : std::uint8_t { kEverything, kModules };
+  enum class Scope : std::uint8_t { kEverything, kModules, kNoCallbacks };
 
   // Throws Error if it cannot be saved.
   void add(const std::string& name, const detail::Trackable& what, bool per_rank);
@@ -39,6 +39,11 @@ class Tracked {
     bool per_rank = false;
     bool is_module = false;
     bool holds_parameters = false;
+    bool calls_back = false;
+
+    bool is_in(Scope scope) const {
+      return scope == Scope::kModules ? is_module : scope == Scope::kEverything || !calls_back;
+    }
   };
 
   StatePtr make_state(const detail::Trackable& what, bool per_rank) const;

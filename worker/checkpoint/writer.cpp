@@ -27,6 +27,10 @@ Writer::Writer(const Group& group, std::filesystem::path directory, std::string 
       token_(std::move(token)),
       exchange_(group, token_) {}
 
+void Writer::reserve(const Share& share) {
+  if (drafts_ == 0) snapshot_.reserve(share);
+}
+
 void Writer::start(const Share& share, Task task) {
   wait();
   snapshot_.take(share, group_.rank());

@@ -29,6 +29,8 @@ class Writer {
 
   Writer(const Group& group, std::filesystem::path directory, std::string token);
 
+  // Gets the memory for a snapshot of this size ready, unless one has been taken.
+  void reserve(const Share& share);
   // Collective. Waits for the last write, and returns when it has taken the snapshot.
   void start(const Share& share, Task task);
 

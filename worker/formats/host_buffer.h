@@ -3,7 +3,6 @@
 #include <sys/mman.h>
 
 #include <cstddef>
-#include <memory>
 
 #include "common/error.h"
 #include "common/units.h"
@@ -13,23 +12,31 @@ namespace ddplaunch {
 // Memory to use over and over. It is not malloc's, which a worker tells never to give any back.
 class HostBuffer {
  public:
-  // What it held is lost if it has to grow.
+  HostBuffer() = default;
+  HostBuffer(const HostBuffer&) = delete;
+  HostBuffer& operator=(const HostBuffer&) = delete;
+  ~HostBuffer() {
+    if (memory_ != nullptr) munmap(memory_, bytes_);
+  }
+
+  // It may move if it has to grow.
   char* at_least(std::size_t bytes) {
-    if (memory_ && bytes <= bytes_) return memory_.get();
-    memory_.reset();
-    bytes_ = bytes + 1;
-    void* start = mmap(nullptr, bytes_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (bytes < bytes_) return memory_;
+    const std::size_t size = bytes + 1;  // The kernel maps nothing empty.
+    void* start = memory_ != nullptr ? mremap(memory_, bytes_, size, MREMAP_MAYMOVE)
+                                     : mmap(nullptr, size, PROT_READ | PROT_WRITE,
+                                            MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (start == MAP_FAILED) {
       throw Error("cannot get {} of host memory to copy tensors through: {}. Give the job more.",
                   format_bytes(static_cast<std::int64_t>(bytes)), errno_text());
     }
-    madvise(start, bytes_, MADV_HUGEPAGE);  // A first copy is mostly page faults.
-    memory_ = {static_cast<char*>(start), [size = bytes_](char* mapped) { munmap(mapped, size); }};
-    return memory_.get();
+    madvise(start, size, MADV_HUGEPAGE);  // A first copy is mostly page faults.
+    bytes_ = size;
+    return memory_ = static_cast<char*>(start);
   }
 
  private:
-  std::shared_ptr<char> memory_;
+  char* memory_ = nullptr;
   std::size_t bytes_ = 0;
 };
 
