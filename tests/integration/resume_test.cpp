@@ -38,6 +38,16 @@ TEST(Resume, EndsWithTheBitsOfARunThatNeverStopped) {
   }
 }
 
+// Its sums depend on where in a bucket a value lies, as NCCL's do.
+TEST(Resume, SoItDoesOverGloo) {
+  const ResumableRun unbroken;
+  const ResumableRun broken;
+  unbroken.launch(3, {}, {"--backend", "gloo"});
+  broken.launch(3, {}, {"--backend", "gloo", "--max-steps", "5"});
+  broken.launch(3, {}, {"--backend", "gloo"});
+  broken.expect_same_bits_as(unbroken);
+}
+
 TEST(Resume, WhatFollowsAnEpochsLastStepRunsOnce) {
   const ResumableRun unbroken;
   const ResumableRun broken;

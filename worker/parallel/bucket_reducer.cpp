@@ -35,12 +35,10 @@ class SubmitToQueue final : public c10d::CommHookInterface {
 
 BucketReducer::BucketReducer(std::vector<at::Tensor> parameters, std::size_t bucket_bytes,
                              const Group& group, BucketQueue& queue)
-    : group_(group), parameters_(std::move(parameters)) {
+    : parameters_(std::move(parameters)) {
   const auto cap = static_cast<std::int64_t>(
       std::min<std::size_t>(bucket_bytes, std::numeric_limits<std::int64_t>::max()));
-  // Gradients mostly come last layer first. After one backward the Reducer knows the real order.
   auto buckets = std::get<0>(c10d::compute_bucket_assignment_by_size(parameters_, {bucket_bytes}));
-  std::ranges::reverse(buckets);
   reducer_ =
       make_reducer(parameters_, std::move(buckets), group.for_tensors_on(parameters_[0].device()),
                    /*expect_sparse_gradients=*/std::vector<bool>(), cap,
@@ -49,14 +47,16 @@ BucketReducer::BucketReducer(std::vector<at::Tensor> parameters, std::size_t buc
                    std::min<std::int64_t>(cap, c10d::kDefaultFirstBucketBytes),
                    /*skip_all_reduce_unused_params=*/false, /*use_python_reducer=*/false);
   reducer_->register_comm_hook(std::make_unique<SubmitToQueue>(queue, this));
+  // Left alone, the Reducer would lay its buckets out anew after one backward. Gloo and NCCL add in
+  // an order that depends on a value's place, so the first step after a restore would round in
+  // another way than it did without one. This has it do so now, and never again.
+  reducer_->push_rebuilt_params_for_all_indices();
+  group.await([&] { reducer_->rebuild_buckets(); });
 }
 
 BucketReducer::~BucketReducer() = default;
 
-void BucketReducer::arm() {
-  group_.await([&] { reducer_->rebuild_buckets(); });
-  reducer_->prepare_for_backward({});
-}
+void BucketReducer::arm() { reducer_->prepare_for_backward({}); }
 
 void BucketReducer::finish() {
   reducer_->check_finalized();

@@ -18,19 +18,20 @@ namespace ddplaunch {
 // and hands each bucket to the queue as soon as backward has filled it.
 class BucketReducer {
  public:
+  // Collective. The buckets hold the parameters in this order, which is best that of their
+  // gradients.
   BucketReducer(std::vector<at::Tensor> parameters, std::size_t bucket_bytes, const Group& group,
                 BucketQueue& queue);
   BucketReducer(const BucketReducer&) = delete;
   BucketReducer& operator=(const BucketReducer&) = delete;
   ~BucketReducer();
 
-  // Collective. The next backward is reduced, and must give every parameter a gradient.
+  // The next backward is reduced, and must give every parameter a gradient.
   void arm();
   // After that backward.
   void finish();
 
  private:
-  const Group& group_;
   std::vector<at::Tensor> parameters_;
   std::unique_ptr<c10d::Reducer> reducer_;
 };

@@ -169,7 +169,8 @@ void DataParallel::reduce(Pass& pass) {
           "rank the same list.");
     }
     if (!role.is_concerned()) replica.inspect();
-    role.factor = replica.begin_reduction(tally_of(role), role.reach, pass.options.weight);
+    role.factor =
+        replica.begin_reduction(tally_of(role), role.reach, pass.loss, pass.options.weight);
     if (replica.bucket_source() != nullptr) sources.push_back(replica.bucket_source());
     if (pass.options.weight == 0) role.reach.assign(role.reach.size(), false);
     std::ranges::move(replica.unreached_by(role.reach), std::back_inserter(given_zeros));

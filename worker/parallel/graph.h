@@ -2,11 +2,17 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <cstdint>
+#include <unordered_map>
 #include <vector>
 
 namespace ddplaunch {
 
 // The tensors whose .grad() loss.backward() would add to.
 std::vector<at::Tensor> leaves_of(const at::Tensor& loss);
+
+// For each leaf, a number from 1 up that is higher the later its gradient will be complete.
+using Arrivals = std::unordered_map<const c10::TensorImpl*, std::int64_t>;
+Arrivals foresee_arrivals(const at::Tensor& loss);
 
 }  // namespace ddplaunch

@@ -7,6 +7,7 @@
 
 #include "worker/comm/claim.h"
 #include "worker/comm/collectives.h"
+#include "worker/parallel/graph.h"
 #include "worker/parallel/sparse_gradient.h"
 #include "worker/parallel/unreduced.h"
 
@@ -56,7 +57,7 @@ Replica::Replica(Model model, const ReplicaOptions& options, Group& group, Bucke
   }
   broadcast_from_main(group_, weights);
   buffer_sync_.run(group_, model_.buffers());
-  build_reducer();
+  trainable_ = trainable_now();
 }
 
 // The rank's devices, and then any more that this model is on, in an order that ranks can compare.
@@ -99,15 +100,25 @@ std::vector<bool> Replica::trainable_now() const {
   return trainable;
 }
 
-void Replica::build_reducer() {
+// The order must be the same in every run of the job, whichever step that starts at. With
+// find_unused the graph may change, so the parameters' own order, last first, has to do.
+void Replica::build_reducer(const at::Tensor& loss) {
   reducer_.reset();
+  has_laid_out_ = true;
   trainable_ = trainable_now();
-  std::vector<at::Tensor> dense;
-  for (const Parameter& parameter : parameters_) {
-    if (parameter.tensor().requires_grad() && !parameter.has_sparse_gradient()) {
-      dense.push_back(parameter.tensor());
-    }
+  Arrivals arrivals = options_.find_unused ? Arrivals() : foresee_arrivals(loss);
+  std::vector<std::int64_t> turns;
+  std::vector<std::size_t> order;
+  for (std::size_t index = 0; index < parameters_.size(); ++index) {
+    turns.push_back(arrivals[parameters_[index].tensor().unsafeGetTensorImpl()]);
+    if (trainable_[index] && !parameters_[index].has_sparse_gradient()) order.push_back(index);
   }
+  all_reduce(group_, turns, Op::kMax, "the layout of a replica's buckets");
+  std::ranges::reverse(order);
+  std::ranges::stable_sort(order, {}, [&](std::size_t index) { return turns[index]; });
+  std::vector<at::Tensor> dense;
+  dense.reserve(order.size());
+  for (const std::size_t index : order) dense.push_back(parameters_[index].tensor());
   if (dense.empty()) return;
   reducer_ =
       std::make_unique<BucketReducer>(std::move(dense), options_.bucket_bytes, group_, queue_);
@@ -185,11 +196,9 @@ void Replica::require_all_used(const Reach& reach) const {
 }
 
 double Replica::begin_reduction(std::span<const std::int64_t> tally, const Reach& reach,
-                                std::int64_t weight) {
-  if (tally[kTrainableChanged] > 0) {
-    require_same_model_as_main();
-    build_reducer();
-  }
+                                const at::Tensor& loss, std::int64_t weight) {
+  if (tally[kTrainableChanged] > 0) require_same_model_as_main();
+  if (tally[kTrainableChanged] > 0 || !has_laid_out_) build_reducer(loss);
   if (!options_.find_unused && weight > 0) require_all_used(reach);
 
   const double share_scale = ratio(std::exchange(window_, {}).unit_weight, tally[kWeight]);

@@ -47,7 +47,7 @@ class Replica {
   static bool is_elected(std::span<const std::int64_t> tally);
   // Collective. Returns the factor for this loss's gradients.
   double begin_reduction(std::span<const std::int64_t> tally, const Reach& reach,
-                         std::int64_t weight);
+                         const at::Tensor& loss, std::int64_t weight);
   // The parameters that must be given zeros, because the Reducer waits for every one.
   std::vector<at::Tensor> unreached_by(const Reach& reach) const;
   BucketQueue::Source bucket_source() const { return reducer_.get(); }
@@ -69,7 +69,7 @@ class Replica {
   std::vector<c10::Device> devices_in_use() const;
   void require_same_model_as_main() const;
   void require_all_used(const Reach& reach) const;
-  void build_reducer();
+  void build_reducer(const at::Tensor& loss);
 
   Model model_;
   ReplicaOptions options_;
@@ -77,7 +77,8 @@ class Replica {
   BucketQueue& queue_;
   std::vector<Parameter> parameters_;
   std::vector<bool> trainable_;  // As it was when reducer_ was built.
-  std::unique_ptr<BucketReducer> reducer_;
+  bool has_laid_out_ = false;
+  std::unique_ptr<BucketReducer> reducer_;  // Null until then, or if no gradient is dense.
   BufferSync buffer_sync_;
   Window window_;
 };

@@ -26,7 +26,8 @@ void write_safetensors(const SafetensorsPlan& plan, const std::filesystem::path&
 }  // namespace
 
 void export_weights(detail::ModuleRef module, const std::filesystem::path& path) {
-  if (std::set<std::string>{".pt", ".pth", ".bin", ".json"}.contains(path.extension())) {
+  if (std::set<std::string>{".pt", ".pth", ".bin", ".json"}.contains(
+          normalized(path.extension().string()))) {
     throw Error(kExitUsage,
                 "export_weights writes safetensors, but {} is named as another format. End its "
                 "name in .safetensors.",

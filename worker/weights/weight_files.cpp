@@ -5,6 +5,7 @@
 #include <array>
 
 #include "common/disk_file.h"
+#include "common/units.h"
 #include "proto/manifest.h"
 #include "worker/formats/safetensors_file.h"
 #include "worker/formats/torch_file.h"
@@ -68,7 +69,7 @@ StoredTensors open_checkpoint(const path& checkpoint) {
 }
 
 StoredTensors open_file(const path& file) {
-  return file.extension() == ".json" ? open_index(file) : open_one_file(file);
+  return normalized(file.extension().string()) == ".json" ? open_index(file) : open_one_file(file);
 }
 
 }  // namespace

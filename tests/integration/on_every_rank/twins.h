@@ -68,7 +68,7 @@ struct Twins {
     }
   }
 
-  // Three backward passes, as the buckets are laid out anew for the second.
+  // Three backward passes, as the first lays the buckets out and the others reuse them.
   template <class MakeBatch>
   void expect_to_follow(MakeBatch make_batch, double tolerance = 1e-6) {
     for (const std::int64_t rows : {12, 7, 1}) {

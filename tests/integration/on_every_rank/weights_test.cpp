@@ -148,7 +148,7 @@ TEST_F(Weights, ABadFileIsRefusedWithItsNameAndTheCause) {
     EXPECT_THAT(refusal(dir_.write("bad.bin", content)), ContainsRegex("bad.bin.*" + cause));
   }
   const auto index = [&](const std::string& file) {
-    return refusal(dir_.write("inner/index.json", R"({"weight_map": {"none": ")" + file + "\"}}"));
+    return refusal(dir_.write("inner/INDEX.JSON", R"({"weight_map": {"none": ")" + file + "\"}}"));
   };
   EXPECT_THAT(index("../model.safetensors"), ContainsRegex("outside its folder"));
   EXPECT_THAT(index(file_), ContainsRegex("outside its folder"));
