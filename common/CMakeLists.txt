@@ -5,8 +5,10 @@ add_library(ddplaunch_common STATIC
   environment.cpp
   files.cpp
   log.cpp
-  loopback.cpp
+  network.cpp
+  rank_sources.cpp
   settings.cpp
+  slurm.cpp
   units.cpp)
 target_include_directories(ddplaunch_common PUBLIC ${PROJECT_SOURCE_DIR})
 target_link_libraries(ddplaunch_common PUBLIC fmt::fmt Boost::headers PRIVATE spdlog::spdlog)

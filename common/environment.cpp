@@ -4,10 +4,8 @@
 #include <sys/utsname.h>
 #include <unistd.h>
 
-#include <limits>
 #include <string_view>
 
-#include "common/error.h"
 #include "common/units.h"
 
 namespace ddplaunch {
@@ -21,27 +19,6 @@ constexpr const char* kDevicesVariable = "DDPLAUNCH_DEVICES";
 constexpr const char* kStrictVariable = "DDPLAUNCH_STRICT_PLACEMENT";
 constexpr const char* kGpusPerRankVariable = "DDPLAUNCH_GPUS_PER_RANK";
 constexpr const char* kMaxStepsVariable = "DDPLAUNCH_MAX_STEPS";
-constexpr int kNoLimit = std::numeric_limits<int>::max();
-
-std::string required(const Variables& variables, const std::string& name) {
-  if (auto value = find_variable(variables, name)) return *value;
-  throw Error(kExitUsage,
-              "{} is not set, but other variables say that this worker is part of a job. Set RANK, "
-              "WORLD_SIZE, LOCAL_RANK, MASTER_ADDR and MASTER_PORT, or start it with ddplaunch.",
-              name);
-}
-
-// Each task would otherwise train alone as rank 0, and nothing would say so.
-void refuse_unranked_tasks(const Variables& variables) {
-  for (const char* name : {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"}) {
-    if (const auto tasks = find_variable(variables, name); tasks && *tasks != "1") {
-      throw Error(kExitUsage,
-                  "{} is {}, but RANK and WORLD_SIZE are not set, so each task would train alone. "
-                  "Set them for each task, or start the job with ddplaunch.",
-                  name, *tasks);
-    }
-  }
-}
 
 }  // namespace
 
@@ -77,33 +54,6 @@ void write_rank_info(const RankInfo& info, Variables& variables) {
   variables["MASTER_PORT"] = std::to_string(info.master_port);
   variables["TORCHELASTIC_USE_AGENT_STORE"] = info.launcher_serves_store ? "True" : "False";
   variables["TORCHELASTIC_RESTART_COUNT"] = std::to_string(info.restart_count);
-}
-
-RankInfo read_rank_info(const Variables& variables) {
-  if (!find_variable(variables, "RANK") && !find_variable(variables, "WORLD_SIZE")) {
-    refuse_unranked_tasks(variables);
-    return {};
-  }
-  const auto number = [&](const char* name, int min, int max) {
-    return parse_integer(required(variables, name), name, min, max);
-  };
-  const auto number_or = [&](const char* name, int min, int max, int otherwise) {
-    return find_variable(variables, name) ? number(name, min, max) : otherwise;
-  };
-  RankInfo info;
-  info.world_size = number("WORLD_SIZE", 1, kNoLimit);
-  info.rank = number("RANK", 0, info.world_size - 1);
-  if (info.world_size == 1) return info;
-
-  // No default: with one, every rank of a node would take GPU 0.
-  info.local_rank = number("LOCAL_RANK", 0, info.world_size - 1);
-  info.local_world_size =
-      number_or("LOCAL_WORLD_SIZE", info.local_rank + 1, info.world_size, info.world_size);
-  info.master_addr = normalized(required(variables, "MASTER_ADDR"));
-  info.master_port = static_cast<std::uint16_t>(number("MASTER_PORT", 1, 65535));
-  info.launcher_serves_store = find_variable(variables, "TORCHELASTIC_USE_AGENT_STORE") == "True";
-  info.restart_count = number_or("TORCHELASTIC_RESTART_COUNT", 0, kNoLimit, 0);
-  return info;
 }
 
 void write_settings(const Settings& settings, Variables& variables) {

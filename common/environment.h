@@ -19,6 +19,9 @@ inline constexpr const char* kProgressFdVariable = "DDPLAUNCH_PROGRESS_FD";
 
 // Set for the rank that is to wait for a debugger.
 inline constexpr const char* kDebugVariable = "DDPLAUNCH_AWAIT_DEBUGGER";
+inline constexpr const char* kSecretVariable = "DDPLAUNCH_SECRET";
+// The address at which the other nodes reach this one, if the route to MASTER_ADDR does not tell.
+inline constexpr const char* kLocalAddressVariable = "DDPLAUNCH_LOCAL_ADDR";
 inline constexpr const char* kErrorFileVariable = "TORCHELASTIC_ERROR_FILE";
 inline constexpr const char* kVisibleGpusVariable = "CUDA_VISIBLE_DEVICES";
 inline constexpr const char* kThreadsVariable = "OMP_NUM_THREADS";
@@ -33,6 +36,7 @@ struct RankInfo {
   std::uint16_t master_port = 0;
   bool launcher_serves_store = false;  // As torchrun does. Otherwise rank 0 serves it.
   int restart_count = 0;
+  std::string job{};  // The scheduler's name for it, if the port has been worked out from that.
 
   bool operator==(const RankInfo&) const = default;
 };
@@ -46,8 +50,7 @@ std::optional<std::string> find_variable(const Variables& variables, const std::
 void write_rank_info(const RankInfo& info, Variables& variables);
 void write_settings(const Settings& settings, Variables& variables);
 
-// These throw a usage Error that names a missing or malformed variable.
-RankInfo read_rank_info(const Variables& variables);
+// Throws a usage Error that names a malformed variable.
 Settings read_settings(const Variables& variables);
 
 }  // namespace ddplaunch

@@ -1,4 +1,5 @@
 add_library(ddplaunch_launcher_parts STATIC
+  cli/cluster_flags.cpp
   cli/command_line.cpp
   cli/commands.cpp
   cli/flag_set.cpp
@@ -13,8 +14,16 @@ add_library(ddplaunch_launcher_parts STATIC
   daemon/control_server.cpp
   daemon/daemon.cpp
   daemon/job_directory.cpp
+  daemon/local_ranks.cpp
   daemon/save_requests.cpp
   daemon/stack_requests.cpp
+  leader/hang_search.cpp
+  leader/leader.cpp
+  leader/nodes.cpp
+  net/gate.cpp
+  net/link.cpp
+  net/meeting.cpp
+  net/proof.cpp
   output/capture.cpp
   output/lines.cpp
   output/log_layout.cpp
@@ -33,10 +42,12 @@ add_library(ddplaunch_launcher_parts STATIC
   report/summary.cpp
   supervisor/hang.cpp
   supervisor/outcome.cpp
+  supervisor/roster.cpp
   supervisor/supervisor.cpp)
 # Asio's headers take longer than any of these files.
-set_target_properties(ddplaunch_launcher_parts PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 9)
-target_compile_definitions(ddplaunch_launcher_parts PRIVATE DDPLAUNCH_VERSION="${PROJECT_VERSION}")
+set_target_properties(ddplaunch_launcher_parts PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 12)
+target_compile_definitions(ddplaunch_launcher_parts
+  PRIVATE DDPLAUNCH_VERSION="${PROJECT_VERSION}" DDPLAUNCH_LIBTORCH_VERSION="${Torch_VERSION}")
 target_include_directories(ddplaunch_launcher_parts SYSTEM PRIVATE ${HWLOC_INCLUDE_DIR})
 target_link_libraries(ddplaunch_launcher_parts
   PUBLIC ddplaunch_proto

@@ -7,12 +7,12 @@
 #include <boost/json/value_from.hpp>
 #include <boost/json/value_to.hpp>
 
+#include "proto/described.h"
 #include "proto/json.h"
 
 namespace ddplaunch::proto {
 
 BOOST_DESCRIBE_STRUCT(SaveResult, (), (step, obstacle))
-BOOST_DESCRIBE_STRUCT(RankStatus, (), (rank, pid, device, state, step, collective))
 BOOST_DESCRIBE_STRUCT(JobStatus, (),
                       (id, state, command, directory, started, detached, attempt, ranks, log_dir,
                        exit_code, summary))

@@ -36,6 +36,7 @@ struct RankStatus {
   std::string state{};                      // running, waiting, stopped or exited.
   std::optional<std::int64_t> step{};       // This and the next only for a trainer.
   std::optional<std::string> collective{};  // The last that it began.
+  std::optional<std::string> host{};        // Only in a job of several nodes.
 
   bool operator==(const RankStatus&) const = default;
 };
@@ -43,7 +44,7 @@ struct RankStatus {
 // Also the content of a detached job's status.json, so fields may be added only as optional ones.
 struct JobStatus {
   std::string id{};
-  std::string state{};  // running, stopping, ended or lost.
+  std::string state{};  // waiting, running, stopping, ended or lost.
   std::vector<std::string> command{};
   std::string directory{};
   std::int64_t started = 0;  // In seconds since 1970.

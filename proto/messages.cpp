@@ -5,12 +5,13 @@
 #include <boost/json/value_from.hpp>
 #include <boost/json/value_to.hpp>
 #include <boost/mp11/algorithm.hpp>
+#include <sstream>
 
+#include "proto/described.h"
 #include "proto/json.h"
 
 namespace ddplaunch::proto {
 
-BOOST_DESCRIBE_STRUCT(Failure, (), (message, caused_by_peer, permanent, culprit, stack))
 BOOST_DESCRIBE_STRUCT(CheckPassed, (), (name, seconds))
 BOOST_DESCRIBE_STRUCT(Equipment, (),
                       (host, device, model, uuid, backend, libtorch, cuda_runtime, cuda_driver,
@@ -51,6 +52,15 @@ std::optional<Message> decode(std::string_view line) {
   } catch (const boost::system::system_error&) {
     return std::nullopt;
   }
+}
+
+std::vector<Message> decode_lines(const std::string& lines) {
+  std::vector<Message> messages;
+  std::istringstream rest(lines);
+  for (std::string line; std::getline(rest, line);) {
+    if (auto message = decode(line)) messages.push_back(std::move(*message));
+  }
+  return messages;
 }
 
 }  // namespace ddplaunch::proto

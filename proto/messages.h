@@ -76,6 +76,8 @@ std::string encode(Message message);
 
 // Nothing if `line` is not a message of a version that we know.
 std::optional<Message> decode(std::string_view line);
+// Those of the lines that are.
+std::vector<Message> decode_lines(const std::string& lines);
 
 template <class Type>
 std::vector<Type> all_of_type(const std::vector<Message>& messages) {

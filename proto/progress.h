@@ -23,9 +23,10 @@ struct Progress {
   std::uint64_t beats = 0;  // Other signs of life.
 };
 
-// What the launcher means by the signal that it is about to send.
+// What the launcher wants of a rank. A signal follows each but the first two.
 enum class Order : std::uint8_t {
   kNone,
+  kSaveAndRegroup,  // A node is waiting to be taken in. It is to cost no step.
   kSaveAndStop,
   kAbandon,  // A rank has failed or hangs, so there can be no save.
 };

@@ -4,6 +4,7 @@
 
 #include "common/error.h"
 #include "common/units.h"
+#include "launcher/cli/cluster_flags.h"
 #include "launcher/cli/launch_flags.h"
 #include "launcher/cli/torchrun_flags.h"
 
@@ -78,15 +79,19 @@ std::optional<CommandLine> parse_check(Words words, const Variables& environment
   line.settings = read_settings(environment);
   CheckOptions& check = line.check.emplace();
   FlagSet flags("ddplaunch check [flags]",
-                "Checks that this machine can train, and measures its all-reduce.", "");
+                "Checks that this machine, or several, can train, and measures the all-reduce.",
+                "");
   flags.add_switch({"--json", nullptr, "Print the report as JSON"}, check.json);
   flags.add({"--junit", "FILE", "Also write it as JUnit XML"}, as_typed, check.junit_file);
   flags.add({"--time-limit", "DURATION", "When to give up on ranks that hang. Default: 2m"},
             parse_duration, check.time_limit);
   add_placement_flags(flags, line, "Ranks to start. Default: one a GPU, or 2 on CPUs");
+  ClusterFlags cluster(flags, line);
   const auto rest = flags.parse(std::move(words), environment);
   if (!rest) return std::nullopt;
   refuse_extra_words(*rest, 0, "check");
+  cluster.settle(environment);
+  line.cluster.join_timeout = std::min(line.cluster.join_timeout, check.time_limit);
   line.supervision.shutdown_timeout = std::chrono::seconds(1);  // It has nothing to save.
   return line;
 }
@@ -119,16 +124,20 @@ std::optional<CommandLine> parse_launch(Words words, const Variables& environmen
       "check|inspect|status|logs|stacks|checkpoint|stop|wait [--help]",
       "Runs a LibTorch trainer on several GPUs or CPU cores, one process each.",
       "PROGRAM is a trainer (.so), a Python script or any executable, as in: ddplaunch --nproc 2 "
-      "train.so --epochs 3. torchrun's other flags for one node are accepted too.");
+      "train.so --epochs 3. torchrun's other flags are accepted too.");
   flags.stop_at_program();
   add_placement_flags(flags, line,
                       "Ranks to start. auto is one a GPU, or one a core on CPUs. Default: one a "
                       "GPU for a trainer, and otherwise 1");
   add_launch_flags(flags, line);
-  TorchrunFlags torchrun(flags, line);
+  ClusterFlags cluster(flags, line);
+  add_torchrun_flags(flags, line);
   auto rest = flags.parse(std::move(words), environment);
   if (!rest) return std::nullopt;
-  torchrun.settle();
+  if (line.python_module && line.no_python) {
+    throw Error(kExitUsage, "--module needs Python, but --no-python is given. Leave one out.");
+  }
+  cluster.settle(environment);
   take_program(std::move(*rest), line);
   if (line.supervision.debug_rank) {
     line.supervision.hang_timeout = {};

@@ -10,6 +10,7 @@
 
 #include "common/environment.h"
 #include "common/settings.h"
+#include "launcher/cluster/cluster_options.h"
 #include "launcher/cluster/numa.h"
 #include "launcher/output/log_options.h"
 
@@ -56,6 +57,7 @@ struct Supervision {
 struct Naming {
   std::string role = "default";
   std::optional<std::string> run_id;
+  // These two are for a job on one node.
   std::optional<std::string> master_addr;
   std::uint16_t master_port = 0;  // 0 takes a free one.
 };
@@ -70,6 +72,7 @@ struct CommandLine {
   Settings settings;
   Supervision supervision;
   Naming naming;
+  ClusterOptions cluster;
   LogOptions logs;
   std::optional<NumaBinding> numa_binding;
   bool virtual_local_rank = false;

@@ -26,6 +26,7 @@ JobSpec plan_job(const CommandLine& line, Program program, bool worker_has_cuda,
     node.gpus = installed_gpus(driver_patience);
   }
   NodePlan plan = plan_node(line, program.is_trainer, node, environment);
+  if (line.cluster.warning) log_warning(*line.cluster.warning);
   if (plan.note) log_info(*plan.note);
   return {.id = "",
           .line = line,
@@ -77,7 +78,7 @@ int supervise(const JobSpec& job, const LogLayout& layout, const JobDirectory* d
   const auto daemon = [&](FrontLink front) {
     return tidy_up(report_errors([&] {
       return run_daemon({job, layout, directory, std::move(listener)}, std::move(front))
-          .outcome.exit_code();
+          .exit_code.value_or(kExitLauncherFailed);
     }));
   };
   return tidy_up(report_errors([&] { return run_guarded(signals_to_pass_on(job.line), daemon); }));
@@ -168,10 +169,10 @@ int run_check(const CommandLine& line, const CheckOptions& options, bool worker_
     const LogLayout no_files({}, "", "", "");
     return run_guarded(signals_to_pass_on(line), [&](FrontLink front) {
       return or_refusal([&] {
-        const JobRecord record =
+        const proto::Ending ending =
             run_daemon({.job = job, .layout = no_files, .deadline = deadline}, std::move(front));
-        return conclude_check(judge_check(record.outcome, record.messages), options,
-                              record.outcome.exit_code());
+        return conclude_check(judge_check(ending), options,
+                              ending.exit_code.value_or(kExitLauncherFailed));
       });
     });
   });

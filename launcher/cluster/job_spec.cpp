@@ -2,38 +2,56 @@
 
 #include <boost/algorithm/string/replace.hpp>
 
-#include "common/loopback.h"
+#include "common/network.h"
+#include "common/units.h"
 
 namespace ddplaunch {
 
-Variables rank_variables(const JobSpec& job, int rank, const AttemptFacts& attempt) {
+namespace {
+
+std::string master_address(const JobSpec& job, const proto::Start& start) {
+  const ClusterOptions& cluster = job.line.cluster;
+  // On one node, a trainer's store listens on loopback only.
+  if (!cluster.spans_nodes()) {
+    return job.program.is_trainer ? kLoopbackAddress
+                                  : job.line.naming.master_addr.value_or(kLoopbackAddress);
+  }
+  const bool listens_elsewhere = start.node_rank == 0 && cluster.node_rank && cluster.local_address;
+  return listens_elsewhere ? cluster.local_address.value_or("") : cluster.address;
+}
+
+}  // namespace
+
+Variables rank_variables(const JobSpec& job, int rank, const proto::Start& start,
+                         const std::string& error_file) {
   const NodePlan& plan = job.plan;
   const CommandLine& line = job.line;
   const bool is_trainer = job.program.is_trainer;
-  Variables variables{{"GROUP_RANK", "0"},
-                      {"GROUP_WORLD_SIZE", "1"},
+  const int global_rank = start.first_rank + rank;
+  Variables variables{{"GROUP_RANK", std::to_string(start.node_rank)},
+                      {"GROUP_WORLD_SIZE", std::to_string(start.nodes)},
                       {"ROLE_NAME", line.naming.role},
-                      {"ROLE_RANK", std::to_string(rank)},
-                      {"ROLE_WORLD_SIZE", std::to_string(plan.ranks)},
+                      {"ROLE_RANK", std::to_string(global_rank)},
+                      {"ROLE_WORLD_SIZE", std::to_string(start.world_size)},
                       {"TORCHELASTIC_MAX_RESTARTS", std::to_string(line.supervision.max_restarts)},
                       {"TORCHELASTIC_RUN_ID", job.run_id()},
-                      {kErrorFileVariable, attempt.error_file},
+                      {kErrorFileVariable, error_file},
+                      {kLocalAddressVariable, line.cluster.local_address.value_or("")},
                       {"DDPLAUNCH_JOB_ID", job.id}};
-  // A trainer finds its GPU without the pretence, and its store listens on loopback only.
-  write_rank_info({.rank = rank,
-                   .world_size = plan.ranks,
+  // A trainer finds its GPU without the pretence.
+  write_rank_info({.rank = global_rank,
+                   .world_size = start.world_size,
                    .local_rank = line.virtual_local_rank && !is_trainer ? 0 : rank,
                    .local_world_size = plan.ranks,
-                   .master_addr = is_trainer ? kLoopbackAddress
-                                             : line.naming.master_addr.value_or(kLoopbackAddress),
-                   .master_port = attempt.store_port,
-                   .restart_count = attempt.number},
+                   .master_addr = master_address(job, start),
+                   .master_port = start.store_port,
+                   .restart_count = start.attempt},
                   variables);
   write_settings(plan.settings, variables);
   if (const auto& visible = plan.places.at(static_cast<std::size_t>(rank)).visible_gpus) {
     variables[kVisibleGpusVariable] = *visible;
   }
-  if (is_trainer && line.supervision.debug_rank == rank) variables[kDebugVariable] = "1";
+  if (is_trainer && line.supervision.debug_rank == global_rank) variables[kDebugVariable] = "1";
 
   const auto unless_set = [&](const char* name, const std::string& value) {
     if (!find_variable(job.environment, name)) variables[name] = value;
@@ -43,13 +61,14 @@ Variables rank_variables(const JobSpec& job, int rank, const AttemptFacts& attem
   // Has Python print its stack when it crashes.
   if (!is_trainer) unless_set("PYTHONFAULTHANDLER", "1");
   // NCCL would listen on an outside interface, which a job on one node has no use for.
-  if (plan.settings.device == DeviceKind::kCuda) unless_set("NCCL_SOCKET_IFNAME", "lo");
+  if (plan.settings.device == DeviceKind::kCuda && start.nodes == 1)
+    unless_set("NCCL_SOCKET_IFNAME", "lo");
   return variables;
 }
 
-std::vector<std::string> rank_command(const JobSpec& job, int rank) {
+std::vector<std::string> rank_command(const JobSpec& job, int rank, const proto::Start& start) {
   std::vector<std::string> command;
-  if (!job.program.is_trainer && job.line.supervision.debug_rank == rank) {
+  if (!job.program.is_trainer && job.line.supervision.debug_rank == start.first_rank + rank) {
     command = {"/proc/self/exe", kHoldArgument};
   }
   command.push_back(job.program.executable.string());
@@ -57,6 +76,35 @@ std::vector<std::string> rank_command(const JobSpec& job, int rank) {
     command.push_back(boost::replace_all_copy(argument, "${local_rank}", std::to_string(rank)));
   }
   return command;
+}
+
+proto::Join introduce(const JobSpec& job) {
+  const ClusterOptions& cluster = job.line.cluster;
+  const Settings& settings = job.plan.settings;
+  const auto or_unset = [](std::optional<int> value) {
+    return value ? std::to_string(*value) : "unset";
+  };
+  const char* program = job.program.is_trainer ? "a trainer" : "no trainer";
+  proto::Join join{
+      .job = cluster.job,
+      .host = host_name(),
+      .ranks = job.plan.ranks,
+      .node_rank = cluster.node_rank,
+      .settings = {{"ddplaunch's version", DDPLAUNCH_VERSION},
+                   {"the program", job.line.check ? "ddplaunch check" : program},
+                   {"--nnodes", fmt::format("{}:{}", cluster.min_nodes, cluster.max_nodes)},
+                   {"--node-rank", cluster.node_rank ? "given" : "not given"},
+                   {"--max-restarts", std::to_string(job.line.supervision.max_restarts)},
+                   {"--hang-timeout", format_duration(job.line.supervision.hang_timeout)},
+                   {"--heartbeat-timeout", format_duration(cluster.heartbeat_timeout)}}};
+  if (!job.program.is_trainer) return join;
+  join.settings.insert({{"LibTorch's version", DDPLAUNCH_LIBTORCH_VERSION},
+                        {"--device", std::string(name_of(settings.device))},
+                        {"--backend", std::string(name_of(settings.backend))},
+                        {"--gpus-per-rank", std::to_string(settings.gpus_per_rank)},
+                        {"--log-every", or_unset(settings.log_every_steps)},
+                        {"--max-steps", or_unset(settings.max_steps)}});
+  return join;
 }
 
 }  // namespace ddplaunch

@@ -8,6 +8,7 @@
 #include "launcher/cli/command_line.h"
 #include "launcher/cluster/node_plan.h"
 #include "launcher/process/program.h"
+#include "proto/cluster.h"
 
 namespace ddplaunch {
 
@@ -22,17 +23,13 @@ struct JobSpec {
   std::string run_id() const { return line.naming.run_id.value_or(id); }
 };
 
-// What differs from one attempt to the next.
-struct AttemptFacts {
-  int number = 0;
-  std::uint16_t store_port = 0;
-  std::string error_file{};
-};
-
-// The variables that the launcher sets for a rank, on top of its own.
-Variables rank_variables(const JobSpec& job, int rank, const AttemptFacts& attempt);
-
+// These take a local rank. The variables are those that the launcher sets, on top of its own.
+Variables rank_variables(const JobSpec& job, int rank, const proto::Start& start,
+                         const std::string& error_file);
 // The executable, and then its arguments.
-std::vector<std::string> rank_command(const JobSpec& job, int rank);
+std::vector<std::string> rank_command(const JobSpec& job, int rank, const proto::Start& start);
+
+// This launcher as the leader is to know it, without its proof.
+proto::Join introduce(const JobSpec& job);
 
 }  // namespace ddplaunch

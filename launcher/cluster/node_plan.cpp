@@ -84,6 +84,21 @@ std::vector<int> gpus_to_take(const std::vector<int>& listed, const GpuOffer& of
   return listed;
 }
 
+// Launchers that share a host take its GPUs in turn, unless the scheduler shows each only its own.
+void keep_to_own_task(const ClusterOptions& cluster, const GpuOffer& offer, Settings& settings) {
+  const int each = settings.gpus_per_rank;
+  if (cluster.host_tasks == 1 || (settings.devices.empty() && offer.count() == each)) return;
+  const std::vector<int> all = gpus_to_take(settings.devices, offer);
+  if (std::ssize(all) < cluster.host_tasks * each) {
+    throw Error(kExitUsage,
+                "srun has started {} tasks on this node, but there are {} for them. Start fewer, "
+                "or ask Slurm for more GPUs.",
+                cluster.host_tasks, count_of_gpus(all.size()));
+  }
+  const auto first = all.begin() + std::ptrdiff_t{cluster.host_task} * each;
+  settings.devices.assign(first, first + each);
+}
+
 // Workers select a GPU and keep the others in sight, since hiding them can cost NCCL its NVLink.
 // Returns each rank's PCI address.
 std::vector<std::string> assign_gpus(NodePlan& plan, const std::vector<int>& gpus,
@@ -140,7 +155,7 @@ Error too_few_gpus(const Settings& settings, const GpuOffer& offer, int ranks, i
 }
 
 void require_debug_rank(const CommandLine& line, int ranks) {
-  if (line.supervision.debug_rank.value_or(0) < ranks) return;
+  if (line.supervision.debug_rank.value_or(0) < ranks || line.cluster.spans_nodes()) return;
   throw Error(kExitUsage, "--debug-rank is {}, but the ranks are 0 to {}.",
               line.supervision.debug_rank.value_or(0), ranks - 1);
 }
@@ -162,16 +177,16 @@ NodePlan plan_node(const CommandLine& line, bool runs_trainer, const Node& node,
                 "each rank needs a GPU of its own. List it once.",
                 *offer.visible.repeated_entry);
   }
-  const std::vector<int>& listed = line.settings.devices;
-  const std::vector<int> gpus = on_gpus ? gpus_to_take(listed, offer) : std::vector<int>();
-
   NodePlan plan;
   plan.settings = line.settings;
+  if (on_gpus) keep_to_own_task(line.cluster, offer, plan.settings);
+  const std::vector<int> gpus =
+      on_gpus ? gpus_to_take(plan.settings.devices, offer) : std::vector<int>();
   plan.settings.device = on_gpus ? DeviceKind::kCuda : DeviceKind::kCpu;
   const int each = line.settings.gpus_per_rank;
   const int most_ranks = static_cast<int>(gpus.size()) / each;
   plan.ranks = count_ranks(line, runs_trainer, on_gpus, std::max(1, most_ranks), node.cores);
-  plan.threads_per_rank = threads_per_rank(node.cores, plan.ranks);
+  plan.threads_per_rank = threads_per_rank(node.cores, plan.ranks * line.cluster.host_tasks);
 
   if (on_gpus && held_to_gpus && plan.ranks > most_ranks) {
     throw too_few_gpus(line.settings, offer, plan.ranks, most_ranks);

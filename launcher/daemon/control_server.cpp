@@ -81,9 +81,9 @@ void ControlServer::read_request(const ClientPtr& client) {
 void ControlServer::serve(const ClientPtr& client, proto::Request request) {
   using proto::Request;
   client->deadline.cancel();
-  if (request == Request::kStatus) answer(client, proto::encode_status(job_.status()));
   if (request == Request::kLogs) answer(client, output_.since(0));
   const Answer later = [this, client](std::string text) { answer(client, std::move(text)); };
+  if (request == Request::kStatus) job_.status(later);
   if (request == Request::kStacks) job_.stacks(later);
   if (request == Request::kSave) job_.save(later);
   if (request != Request::kFollowLogs && request != Request::kStop && request != Request::kWait) {
@@ -96,9 +96,7 @@ void ControlServer::serve(const ClientPtr& client, proto::Request request) {
       [this, client](const error_code& /*error*/, std::size_t /*size*/) { drop(client); });
   if (request == Request::kFollowLogs) send_output(client);
   if (request == Request::kStop) job_.stop();
-  if (request != Request::kFollowLogs && closing_) {
-    answer(client, proto::encode_status(job_.status()));
-  }
+  if (request != Request::kFollowLogs && closing_) job_.status(later);
 }
 
 void ControlServer::answer(const ClientPtr& client, std::string text) {

@@ -21,7 +21,7 @@ class ControlServer {
 
   // The job's side. It may keep an Answer for later.
   struct Job {
-    std::function<proto::JobStatus()> status;
+    std::function<void(Answer)> status;
     std::function<void(Answer)> stacks;
     std::function<void(Answer)> save;
     std::function<void()> stop;

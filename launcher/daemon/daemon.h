@@ -2,13 +2,12 @@
 
 #include <chrono>
 #include <optional>
-#include <vector>
 
 #include "launcher/cluster/job_spec.h"
 #include "launcher/daemon/job_directory.h"
 #include "launcher/output/log_layout.h"
 #include "launcher/process/guard.h"
-#include "launcher/supervisor/outcome.h"
+#include "proto/cluster.h"
 
 namespace ddplaunch {
 
@@ -21,14 +20,9 @@ struct DaemonSetting {
   std::optional<std::chrono::steady_clock::time_point> deadline{};
 };
 
-struct JobRecord {
-  Outcome outcome;
-  std::vector<std::vector<proto::Message>> messages;  // From each rank of the last attempt.
-};
-
-// Starts the ranks and carries out the Supervisor's decisions, until the job has ended and its
-// output is written. Throws Error if it cannot start them.
-JobRecord run_daemon(DaemonSetting setting, FrontLink front);
+// Joins the job or leads it, and runs this node's ranks, until the job has ended and its output is
+// written. The result has an exit code.
+proto::Ending run_daemon(DaemonSetting setting, FrontLink front);
 
 // What can be said of a job that has not started yet.
 proto::JobStatus first_status(const JobSpec& job, const LogLayout& layout);

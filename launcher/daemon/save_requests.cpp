@@ -5,13 +5,13 @@
 namespace ddplaunch {
 
 void SaveRequests::add(std::shared_ptr<const Attempt> attempt, const Answer& answer) {
-  if (!attempt->saves().possible) {
+  if (!attempt || !attempt->saves().possible) {
     answer({.obstacle = "it is no trainer, or has not called ctx.checkpoints yet."});
     return;
   }
   attempt_ = std::move(attempt);
   waiting_.emplace(attempt_->request_save(), answer);
-  if (attempt_->live_ranks().empty()) close();
+  if (!attempt_->has_live_ranks()) close();
   look_again_soon();
 }
 

@@ -14,21 +14,21 @@ namespace {
 struct Gathering {
   boost::asio::steady_timer timer;
   std::shared_ptr<const Attempt> attempt;
-  std::function<void(const Stacks&)> done;
-  std::set<int> awaited{};
-  Stacks stacks{};
+  std::function<void(const proto::Sighting&)> done;
+  proto::Sighting sighting;
+  std::set<proto::SeenRank*> awaited{};
   int looks_left = 250;
 };
 
 // NOLINTNEXTLINE(misc-no-recursion): each call comes from the event loop.
 void look_for_stacks(const std::shared_ptr<Gathering>& gathering) {
-  std::erase_if(gathering->awaited, [&](int rank) {
-    const auto stack = gathering->attempt->take_stack(rank);
-    if (stack) gathering->stacks[rank] = *stack;
+  std::erase_if(gathering->awaited, [&](proto::SeenRank* seen) {
+    const auto stack = gathering->attempt->take_stack(seen->status.rank);
+    if (stack) seen->stack = *stack;
     return stack.has_value();
   });
   if (gathering->awaited.empty() || --gathering->looks_left == 0) {
-    gathering->done(gathering->stacks);
+    gathering->done(gathering->sighting);
     return;
   }
   gathering->timer.expires_after(std::chrono::milliseconds(20));
@@ -47,25 +47,31 @@ std::string in_place_of_a_stack(const proto::RankStatus& rank) {
 
 }  // namespace
 
-void gather_stacks(boost::asio::io_context& io, const std::shared_ptr<const Attempt>& attempt,
-                   const std::vector<RankState>& ranks, std::function<void(const Stacks&)> done) {
+void take_survey(boost::asio::io_context& io, const std::shared_ptr<Attempt>& attempt,
+                 const proto::Survey& survey, std::function<void(const proto::Sighting&)> done) {
   const auto gathering =
-      std::make_shared<Gathering>(boost::asio::steady_timer(io), attempt, std::move(done));
-  for (const RankState& state : ranks) {
-    if (state.stopped || state.progress.calls == 0) continue;  // It cannot answer.
-    attempt->request_stack(state.rank);
-    gathering->awaited.insert(state.rank);
+      std::make_shared<Gathering>(boost::asio::steady_timer(io), attempt, std::move(done),
+                                  proto::Sighting{survey.id, attempt->look()});
+  for (proto::SeenRank& seen : gathering->sighting.ranks) {
+    const proto::RankStatus& rank = seen.status;
+    if (!survey.wants_stacks || survey.only_of.value_or(rank.rank) != rank.rank) continue;
+    seen.why_no_stack = in_place_of_a_stack(rank);
+    seen.said = attempt->said_by(rank.rank);  // Not even SIGKILL may end it.
+    if (rank.state == "stopped" || rank.state == "exited" || seen.progress.calls == 0) continue;
+    attempt->request_stack(rank.rank);
+    gathering->awaited.insert(&seen);
   }
   look_for_stacks(gathering);
 }
 
-std::string describe_stacks(const std::vector<proto::RankStatus>& ranks, const Stacks& stacks) {
-  std::string text;
-  for (const proto::RankStatus& rank : ranks) {
-    text += fmt::format("rank {}, pid {}, {}", rank.rank, rank.pid, rank.state);
+std::string describe_stacks(const std::vector<proto::SeenRank>& ranks) {
+  std::string text = ranks.empty() ? "No rank is running.\n" : "";
+  for (const proto::SeenRank& seen : ranks) {
+    const proto::RankStatus& rank = seen.status;
+    text += fmt::format("rank {}, pid {}{}, {}", rank.rank, rank.pid,
+                        rank.host ? " on " + *rank.host : "", rank.state);
     if (rank.step) text += fmt::format(", at step {}", *rank.step);
-    const std::string stack = stacks.contains(rank.rank) ? boost::trim_copy(stacks.at(rank.rank))
-                                                         : in_place_of_a_stack(rank);
+    const std::string stack = seen.stack.empty() ? seen.why_no_stack : boost::trim_copy(seen.stack);
     text += fmt::format(":\n  {}\n", boost::replace_all_copy(stack, "\n", "\n  "));
   }
   return text;

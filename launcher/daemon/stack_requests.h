@@ -2,7 +2,6 @@
 
 #include <boost/asio/io_context.hpp>
 #include <functional>
-#include <map>
 #include <memory>
 #include <string>
 #include <vector>
@@ -11,14 +10,12 @@
 
 namespace ddplaunch {
 
-using Stacks = std::map<int, std::string>;
-
-// Asks these ranks of a trainer for their stacks, and calls `done` with those that have come when
-// all have, or after some seconds.
-void gather_stacks(boost::asio::io_context& io, const std::shared_ptr<const Attempt>& attempt,
-                   const std::vector<RankState>& ranks, std::function<void(const Stacks&)> done);
+// Looks at this node's ranks. If the survey wants stacks, `done` is called when all have come, or
+// after some seconds.
+void take_survey(boost::asio::io_context& io, const std::shared_ptr<Attempt>& attempt,
+                 const proto::Survey& survey, std::function<void(const proto::Sighting&)> done);
 
 // For `ddplaunch stacks`.
-std::string describe_stacks(const std::vector<proto::RankStatus>& ranks, const Stacks& stacks);
+std::string describe_stacks(const std::vector<proto::SeenRank>& ranks);
 
 }  // namespace ddplaunch

@@ -33,11 +33,12 @@ class LogLayout {
   std::filesystem::path events_file() const;
   std::filesystem::path create_error_file_path(int attempt, int rank) const;
 
-  Route route(int attempt, int rank, Channel channel) const;
+  // Files and flags go by the local rank.
+  Route route(int attempt, int rank, int global_rank, Channel channel) const;
 
  private:
   std::filesystem::path attempt_directory(int attempt) const;
-  std::string prefix(int rank) const;
+  std::string prefix(int rank, int global_rank) const;
 
   LogOptions options_;
   std::string role_;

@@ -67,13 +67,6 @@ bool Output::is_written() {
          consoles_[kStderr]->writer.is_done();
 }
 
-void Output::await_written(std::chrono::milliseconds at_most) {
-  const auto deadline = std::chrono::steady_clock::now() + at_most;
-  while (!is_written() && std::chrono::steady_clock::now() < deadline) {
-    std::this_thread::sleep_for(std::chrono::milliseconds(1));
-  }
-}
-
 void Output::when_written(std::function<void()> done) {
   report_faults();
   if (is_written()) {

@@ -3,7 +3,6 @@
 #include <array>
 #include <boost/asio/io_context.hpp>
 #include <boost/asio/posix/stream_descriptor.hpp>
-#include <chrono>
 #include <filesystem>
 #include <functional>
 #include <memory>
@@ -17,7 +16,7 @@
 
 namespace ddplaunch {
 
-// The daemon's stdout, stderr and files. Only await_written blocks.
+// The daemon's stdout, stderr and files. Nothing here blocks.
 class Output {
  public:
   struct Listeners {
@@ -45,8 +44,6 @@ class Output {
   // Calls `retry` when one of those two may have become false.
   void when_room(std::function<void()> retry) { waiting_.push_back(std::move(retry)); }
   void when_written(std::function<void()> done);
-  // The same, for when the event loop has been left.
-  void await_written(std::chrono::milliseconds at_most);
 
  private:
   struct Console {

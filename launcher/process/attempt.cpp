@@ -5,10 +5,9 @@
 #include <sys/wait.h>
 
 #include <algorithm>
-#include <sstream>
+#include <utility>
 
 #include "common/error.h"
-#include "common/loopback.h"
 #include "proto/error_file.h"
 
 namespace ddplaunch {
@@ -37,38 +36,38 @@ bool tells_of_a_lost_peer(std::string_view text) {
 
 }  // namespace
 
-Attempt::Attempt(const Setting& setting, int number)
+Attempt::Attempt(const Setting& setting, const proto::Start& start, FileDescriptor store)
     : setting_(setting),
-      number_(number),
+      start_(start),
       board_(proto::ProgressBoard::create(setting.job.plan.ranks)) {
   const JobSpec& job = setting.job;
-  // Rank 0 of a trainer adopts this socket: no other process can take the port first, and early
-  // ranks queue on it and need not retry. Any other program binds the port for itself.
-  Listener store = listen_on_loopback(job.line.naming.master_port);
-  if (!job.program.is_trainer) store.socket = {};
-  for (int rank = 0; rank < job.plan.ranks; ++rank) {
-    const FileDescriptor socket = std::move(store.socket);  // Empty from rank 1 on.
+  // Since a trainer adopts the socket, no other process can take the port first, and early ranks
+  // queue on it and need not retry. Any other program binds the port for itself.
+  if (!job.program.is_trainer) store = {};
+  for (int seat = 0; seat < job.plan.ranks; ++seat) {
     try {
-      start_rank(rank, store.port, socket);
+      start_rank(seat, std::exchange(store, {}));
     } catch (const std::system_error& error) {
-      throw start_error(rank, job.program, error.code());
+      throw start_error(start.first_rank + seat, job.program, error.code());
     }
   }
 }
 
-void Attempt::start_rank(int rank, std::uint16_t store_port, const FileDescriptor& store_socket) {
+void Attempt::start_rank(int seat, const FileDescriptor& store) {
   const JobSpec& job = setting_.job;
+  const int rank = start_.first_rank + seat;
   Rank& started = ranks_.emplace_back();
-  started.error_file = setting_.layout.create_error_file_path(number_, rank);
-  Spawn what{.command = rank_command(job, rank),
-             .variables = rank_variables(job, rank, {number_, store_port, started.error_file}),
-             .cpus = job.plan.places.at(static_cast<std::size_t>(rank)).cpus};
+  started.error_file = setting_.layout.create_error_file_path(number(), seat);
+  Spawn what{.command = rank_command(job, seat, start_),
+             .variables = rank_variables(job, seat, start_, started.error_file),
+             .cpus = job.plan.places.at(static_cast<std::size_t>(seat)).cpus};
   what.variables.insert(job.environment.begin(), job.environment.end());
+  what.variables.erase(kSecretVariable);  // Programs print their variables.
 
   std::array<FileDescriptor, 2> outputs;
   for (const Channel channel : {kStdout, kStderr}) {
     started.captures.at(channel) = std::make_shared<Capture>(
-        setting_.io, setting_.output, channel, setting_.layout.route(number_, rank, channel),
+        setting_.io, setting_.output, channel, setting_.layout.route(number(), seat, rank, channel),
         job.plan.ranks == 1);
     outputs.at(channel) = started.captures.at(channel)->start();
   }
@@ -91,7 +90,7 @@ void Attempt::start_rank(int rank, std::uint16_t store_port, const FileDescripto
     what.handed_down_fds.push_back(fd.get());
   };
   hand_down(kReportFdVariable, report_writer);
-  hand_down(kStoreFdVariable, store_socket);
+  hand_down(kStoreFdVariable, store);
   hand_down(kProgressFdVariable, board_.memory());
 
   started.pid = spawn(what, setting_.inheritance);
@@ -103,17 +102,25 @@ std::optional<int> Attempt::rank_of(pid_t pid) const {
   return found == live_.end() ? std::nullopt : std::optional(found->second);
 }
 
+void Attempt::note_stopped(int rank, bool stopped) {
+  at(rank).stopped = stopped;
+  ++at(rank).stops_and_starts;
+}
+
 RankExited Attempt::note_exit(int rank, int wait_status) {
   Rank& ended = at(rank);
   ended.exited = true;
   live_.erase(ended.pid);
   for (const auto& capture : ended.captures) capture->drain();
 
+  const auto failures = proto::all_of_type<proto::Failure>(proto::decode_lines(said_by(rank)));
   RankExited exit{.rank = rank,
                   .code = WIFEXITED(wait_status) ? WEXITSTATUS(wait_status) : 0,
                   .signal = WIFSIGNALED(wait_status) ? WTERMSIG(wait_status) : 0,
-                  .report = read_report(ended),
-                  .saves_on_stop = board_.saves(rank).possible};
+                  .report = failures.empty() ? std::nullopt : std::optional(failures.back()),
+                  .saves_on_stop = board_.saves(seat_of(rank)).possible,
+                  .progress = board_.read(seat_of(rank)),
+                  .said = setting_.job.line.check ? ended.said : ""};
   if (!exit.failed()) return exit;
   exit.stderr_tail = ended.captures[kStderr]->tail();
   if (!setting_.job.program.is_trainer) {
@@ -123,35 +130,21 @@ RankExited Attempt::note_exit(int rank, int wait_status) {
                                                         : exit.stderr_tail);
     return exit;
   }
-  exit.step = board_.read(rank).step;
+  exit.step = exit.progress.step;
   if (exit.signal != SIGTERM && exit.signal != SIGKILL) {
     exit.crash_stack = take_stack(rank).value_or("");
   }
   exit.lost_a_peer = exit.report ? exit.report->caused_by_peer
                                  : exit.signal == SIGABRT && tells_of_a_lost_peer(exit.stderr_tail);
-  if (exit.report && exit.lost_a_peer) exit.report->culprit = rank_behind(rank);
   return exit;
 }
 
-std::optional<proto::Failure> Attempt::read_report(Rank& rank) const {
-  if (!setting_.job.program.is_trainer) return std::nullopt;
+const std::string& Attempt::said_by(int rank) {
+  Rank& speaker = at(rank);
+  if (!speaker.reports) return speaker.said;
   std::string text(2 * proto::kMaxLineBytes, '\0');
-  const ssize_t size = read(rank.reports.get(), text.data(), text.size());
-  std::istringstream lines(text.substr(0, static_cast<std::size_t>(std::max<ssize_t>(size, 0))));
-  for (std::string line; std::getline(lines, line);) {
-    if (auto message = proto::decode(line)) rank.messages.push_back(std::move(*message));
-  }
-  const auto failures = proto::all_of_type<proto::Failure>(rank.messages);
-  return failures.empty() ? std::nullopt : std::optional(failures.back());
-}
-
-// A rank that had not come to the collective in which this one gave up.
-std::optional<int> Attempt::rank_behind(int rank) const {
-  const Hang hang = find_laggards(live_ranks());
-  if (hang.laggards.empty()) return std::nullopt;
-  const RankState& last = hang.laggards.front();
-  const bool is_behind = last.stopped || last.progress.calls < board_.read(rank).calls;
-  return is_behind ? std::optional(last.rank) : std::nullopt;
+  const ssize_t size = read(speaker.reports.get(), text.data(), text.size());
+  return speaker.said.append(text, 0, static_cast<std::size_t>(std::max<ssize_t>(size, 0)));
 }
 
 void Attempt::finish() {
@@ -162,10 +155,11 @@ void Attempt::finish() {
 }
 
 // The ids in live_ are those of children that we have not reaped, so none can name a stranger.
-void Attempt::ask_to_stop(int signal, proto::Order order) const {
-  for (const auto& [pid, rank] : live_) board_.give_order(rank, order);
+void Attempt::ask_to_stop(const proto::Signal& signal) const {
+  for (const auto& [pid, rank] : live_) board_.give_order(seat_of(rank), signal.order);
+  if (signal.signal == 0) return;
   for (const auto& [pid, rank] : live_) {
-    kill(-pid, signal);
+    kill(-pid, signal.signal);
     if (at(rank).stopped) kill(-pid, SIGCONT);
   }
 }
@@ -182,55 +176,32 @@ void Attempt::request_stack(int rank) const {
   }
 }
 
-bool Attempt::is_output_blocked(int rank) const {
-  return std::ranges::any_of(at(rank).captures, &Capture::is_held_up);
-}
-
-std::vector<RankState> Attempt::live_ranks() const {
-  std::vector<RankState> states;
-  for (int rank = 0; rank < std::ssize(ranks_); ++rank) {
-    if (!at(rank).exited) states.push_back({rank, board_.read(rank), at(rank).stopped});
-  }
-  return states;
-}
-
-std::optional<std::uint64_t> Attempt::progress() const {
-  std::uint64_t moves = ranks_.size() - live_.size();
-  bool any_is_stopped = false;
-  for (const auto& [rank, progress, stopped] : live_ranks()) {
-    moves += progress.calls + progress.beats;
-    any_is_stopped = any_is_stopped || stopped;
-  }
-  // Of another program we know only whether it is stopped.
-  return setting_.job.program.is_trainer || any_is_stopped ? std::optional(moves) : std::nullopt;
-}
-
-std::vector<proto::RankStatus> Attempt::status() const {
-  std::vector<proto::RankStatus> all;
+std::vector<proto::SeenRank> Attempt::look() const {
+  const JobSpec& job = setting_.job;
+  std::vector<proto::SeenRank> all;
   for (const Rank& rank : ranks_) {
-    proto::RankStatus status{.rank = static_cast<int>(all.size()),
+    const auto seat = static_cast<int>(all.size());
+    proto::Progress progress = board_.read(seat);
+    progress.beats += rank.stops_and_starts;
+    proto::RankStatus status{.rank = start_.first_rank + seat,
                              .pid = rank.pid,
-                             .device = setting_.job.plan.places.at(all.size()).device,
-                             .state = "running"};
-    if (setting_.job.program.is_trainer) {
-      const proto::Progress progress = board_.read(status.rank);
-      status.step = progress.step;
-      if (progress.calls > 0) status.collective = progress.last_call;
-      if (progress.waiting) status.state = "waiting";
-    }
+                             .device = job.plan.places.at(all.size()).device,
+                             .state = progress.waiting ? "waiting" : "running"};
+    if (job.program.is_trainer) status.step = progress.step;
+    if (progress.calls > 0) status.collective = progress.last_call;
+    if (job.line.cluster.spans_nodes()) status.host = host_name();
     if (rank.stopped) status.state = "stopped";
     if (rank.exited) status.state = "exited";
-    all.push_back(std::move(status));
+    all.push_back({.status = std::move(status),
+                   .progress = std::move(progress),
+                   .output_is_blocked = std::ranges::any_of(rank.captures, &Capture::is_held_up)});
   }
   return all;
 }
 
-std::vector<std::vector<proto::Message>> Attempt::take_messages() {
-  std::vector<std::vector<proto::Message>> all;
-  for (Rank& rank : ranks_) {
-    read_report(rank);  // Of one that not even SIGKILL has ended.
-    all.push_back(std::move(rank.messages));
-  }
+std::vector<proto::RankStatus> Attempt::status() const {
+  std::vector<proto::RankStatus> all;
+  for (proto::SeenRank& seen : look()) all.push_back(std::move(seen.status));
   return all;
 }
 

@@ -16,7 +16,8 @@
 
 namespace ddplaunch {
 
-// The ranks' processes, from one start of the job until the last has ended.
+// This node's processes, from one start of the job until the last has ended. Ranks are numbered
+// across the job.
 class Attempt {
  public:
   struct Setting {
@@ -27,21 +28,21 @@ class Attempt {
     Output& output;
   };
 
-  // Starts them, with an empty store. Throws Error if it cannot.
-  Attempt(const Setting& setting, int number);
+  // Starts them. A trainer's rank 0 adopts `store`. Throws Error if it cannot.
+  Attempt(const Setting& setting, const proto::Start& start, FileDescriptor store);
 
-  int number() const { return number_; }
+  int number() const { return start_.attempt; }
   // Nothing for a process that is no live rank.
   std::optional<int> rank_of(pid_t pid) const;
 
   // For a rank that has just been reaped, with what wait() gave.
   RankExited note_exit(int rank, int wait_status);
-  void note_stopped(int rank, bool stopped) { at(rank).stopped = stopped; }
+  void note_stopped(int rank, bool stopped);
   // Once all descendants have been ended. Passes on the last of the output.
   void finish();
 
   // The first reaches each rank's children too, and wakes those that are stopped.
-  void ask_to_stop(int signal, proto::Order order) const;
+  void ask_to_stop(const proto::Signal& signal) const;
   void notify(int signal) const;
 
   // The ranks agree among themselves, so one is asked. Returns the request's number.
@@ -50,14 +51,13 @@ class Attempt {
 
   // Only a trainer answers, and not while it is stopped.
   void request_stack(int rank) const;
-  std::optional<std::string> take_stack(int rank) const { return board_.take_stack(rank); }
+  std::optional<std::string> take_stack(int rank) const { return board_.take_stack(seat_of(rank)); }
 
-  bool is_output_blocked(int rank) const;
-  std::vector<RankState> live_ranks() const;
-  // For HangWatch.
-  std::optional<std::uint64_t> progress() const;
+  bool has_live_ranks() const { return !live_.empty(); }
+  std::vector<proto::SeenRank> look() const;
   std::vector<proto::RankStatus> status() const;
-  std::vector<std::vector<proto::Message>> take_messages();
+  // The lines that a trainer has sent so far.
+  const std::string& said_by(int rank);
 
  private:
   struct Rank {
@@ -67,17 +67,17 @@ class Attempt {
     std::array<std::shared_ptr<Capture>, 2> captures;  // For each Channel.
     std::filesystem::path error_file;
     FileDescriptor reports;
-    std::vector<proto::Message> messages;
+    std::string said;
+    std::uint64_t stops_and_starts = 0;
   };
 
-  void start_rank(int rank, std::uint16_t store_port, const FileDescriptor& store_socket);
-  std::optional<proto::Failure> read_report(Rank& rank) const;
-  std::optional<int> rank_behind(int rank) const;
-  Rank& at(int rank) { return ranks_.at(static_cast<std::size_t>(rank)); }
-  const Rank& at(int rank) const { return ranks_.at(static_cast<std::size_t>(rank)); }
+  void start_rank(int seat, const FileDescriptor& store);
+  int seat_of(int rank) const { return rank - start_.first_rank; }
+  Rank& at(int rank) { return ranks_.at(static_cast<std::size_t>(seat_of(rank))); }
+  const Rank& at(int rank) const { return ranks_.at(static_cast<std::size_t>(seat_of(rank))); }
 
   Setting setting_;
-  int number_;
+  proto::Start start_;
   proto::ProgressBoard board_;
   std::vector<Rank> ranks_;
   std::map<pid_t, int> live_;

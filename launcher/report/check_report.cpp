@@ -2,9 +2,6 @@
 
 #include <algorithm>
 
-#include "common/environment.h"
-#include "launcher/report/summary.h"
-
 namespace ddplaunch {
 namespace {
 
@@ -50,17 +47,17 @@ std::size_t add_rank(CheckReport& report, int rank, const std::vector<proto::Mes
 
 }  // namespace
 
-CheckReport judge_check(const Outcome& outcome,
-                        const std::vector<std::vector<proto::Message>>& messages_of_ranks) {
+CheckReport judge_check(const proto::Ending& ending) {
+  if (ending.said.empty()) return refused_check(ending.headline.value_or(""));
   CheckReport report = blank_report();
   std::vector<std::size_t> passed;
-  passed.reserve(messages_of_ranks.size());
-  for (const auto& messages : messages_of_ranks) {
-    passed.push_back(add_rank(report, report.world_size++, messages));
+  passed.reserve(ending.said.size());
+  for (const std::string& lines : ending.said) {
+    passed.push_back(add_rank(report, report.world_size++, proto::decode_lines(lines)));
   }
 
-  std::optional<int> culprit = outcome.root_cause();
-  std::optional<std::string> message = headline(outcome, host_name());
+  std::optional<int> culprit = ending.culprit;
+  std::optional<std::string> message = ending.headline;
   const auto furthest_behind = std::ranges::min_element(passed);
   if (!message && *furthest_behind < report.checks.size()) {
     culprit = furthest_behind - passed.begin();

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "launcher/supervisor/outcome.h"
+#include "proto/cluster.h"
 #include "proto/messages.h"
 
 namespace ddplaunch {
@@ -36,8 +36,7 @@ struct CheckReport {
   std::optional<Failure> failure;
 };
 
-CheckReport judge_check(const Outcome& outcome,
-                        const std::vector<std::vector<proto::Message>>& messages_of_ranks);
+CheckReport judge_check(const proto::Ending& ending);
 // For a check that could start no rank.
 CheckReport refused_check(const std::string& reason);
 

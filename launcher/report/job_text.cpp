@@ -7,6 +7,8 @@
 #include <boost/algorithm/string/replace.hpp>
 #include <ctime>
 
+#include "common/network.h"
+
 namespace ddplaunch {
 namespace {
 
@@ -36,12 +38,23 @@ std::string local_time(std::time_t time) {
 
 std::string describe_plan(const JobSpec& job) {
   std::string text;
+  const ClusterOptions& cluster = job.line.cluster;
+  if (cluster.spans_nodes()) {
+    text = fmt::format(
+        "This is node {} of {} to {}, which meet at {} as job '{}'. Ranks are numbered as if it "
+        "were alone.\n",
+        cluster.node_rank ? std::to_string(*cluster.node_rank) : "?", cluster.min_nodes,
+        cluster.max_nodes, format_endpoint(cluster.address, cluster.ports.at(0)), cluster.job);
+  }
+  const proto::Start start{.nodes = cluster.min_nodes,
+                           .world_size = job.plan.ranks,
+                           .store_port = job.line.naming.master_port};
   int rank = 0;
   for (const RankPlace& place : job.plan.places) {
     text += fmt::format("rank {}\n  command: {}\n  device: {}\n", rank,
-                        shown_command(rank_command(job, rank)), place.device);
+                        shown_command(rank_command(job, rank, start)), place.device);
     if (!place.cpus.empty()) text += fmt::format("  cpus: {}\n", fmt::join(place.cpus, ","));
-    Variables variables = rank_variables(job, rank++, {.store_port = job.line.naming.master_port});
+    Variables variables = rank_variables(job, rank++, start, "");
     std::erase_if(variables, [](const auto& variable) { return variable.second.empty(); });
     for (const auto& [name, value] : variables) {
       text += fmt::format(
@@ -71,6 +84,7 @@ std::string describe_job(const proto::JobStatus& job) {
     text +=
         fmt::format(kRow, rank.rank, rank.pid, rank.device, rank.state,
                     rank.step ? std::to_string(*rank.step) : "-", rank.collective.value_or("-"));
+    if (rank.host) text.insert(text.size() - 1, "  on " + *rank.host);
   }
   if (job.log_dir) text += fmt::format("\nlogs: {}\n", *job.log_dir);
   if (job.summary) text += fmt::format("\n{}\n", *job.summary);

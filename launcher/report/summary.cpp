@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <boost/algorithm/string/trim.hpp>
 #include <csignal>
+#include <map>
+#include <numeric>
 #include <sstream>
 
 #include "common/error.h"
@@ -121,6 +123,25 @@ std::string evidence(const RankExited& exit) {
                  kTailLines);
 }
 
+// On one node the ranks catch this themselves. Across nodes it ends as a hang or a broken
+// connection.
+std::string calls_that_differ(const Outcome& outcome) {
+  std::map<std::uint64_t, const RankExited*> first_at_call;
+  for (const RankExited& exit : outcome.exits) {
+    if (exit.progress.last_call.empty()) continue;
+    const RankExited& first = *first_at_call.emplace(exit.progress.calls, &exit).first->second;
+    if (first.progress.last_call == exit.progress.last_call) continue;
+    const auto [low, high] = std::minmax(
+        first, exit, [](const auto& one, const auto& other) { return one.rank < other.rank; });
+    return fmt::format(
+        "\n  The ranks are out of step: rank {} is in {} and rank {} is in {}. Every rank must "
+        "make "
+        "the same collective calls.",
+        low.rank, low.progress.last_call, high.rank, high.progress.last_call);
+  }
+  return {};
+}
+
 // For ranks that were meant to save before they stopped.
 std::string why_nothing_was_saved(const Outcome& outcome) {
   for (const RankExited& exit : outcome.exits) {
@@ -149,6 +170,12 @@ std::optional<std::string> headline(const Outcome& outcome, const std::string& h
   if (outcome.stop_signal || outcome.is_saved()) return how_it_stopped(outcome);
   const auto culprit = outcome.root_cause();
   if (!culprit) return std::nullopt;
+  if (const auto& lost = outcome.lost) {
+    std::vector<int> ranks(static_cast<std::size_t>(lost->ranks));
+    std::iota(ranks.begin(), ranks.end(), lost->first_rank);
+    return fmt::format("node {} on {}, with {}, was lost: {}", lost->node, host, list_ranks(ranks),
+                       lost->how);
+  }
   std::string what;
   if (outcome.hang) {
     what = how_it_hangs(*outcome.hang);
@@ -174,9 +201,15 @@ std::optional<std::string> summarize(const Outcome& outcome, const std::string& 
         format_duration(outcome.hang->timeout));
     text += section("stack", outcome.hang->stack, kStackLines);
   }
+  if (outcome.hang || (outcome.blamed && outcome.blamed->lost_a_peer))
+    text += calls_that_differ(outcome);
   if (const RankExited* own = exit_of(outcome, *culprit)) text += evidence(*own);
   if (outcome.blamed && outcome.blamed->rank != *culprit) text += evidence(*outcome.blamed);
   return text + fate_of_the_others(outcome, *culprit);
+}
+
+proto::Ending ending_without_ranks(int code, const std::string& reason) {
+  return {.exit_code = code, .headline = reason, .summary = "ddplaunch: " + reason};
 }
 
 }  // namespace ddplaunch

@@ -15,4 +15,7 @@ std::optional<std::string> headline(const Outcome& outcome, const std::string& h
 // succeeded, or was stopped because nobody read its output.
 std::optional<std::string> summarize(const Outcome& outcome, const std::string& host);
 
+// For a job that ends for a reason of the launchers' own.
+proto::Ending ending_without_ranks(int code, const std::string& reason);
+
 }  // namespace ddplaunch

@@ -22,6 +22,13 @@ Hang find_laggards(std::vector<RankState> live_ranks) {
   return {.laggards = std::move(live_ranks), .singled_out = ahead > 0};
 }
 
+std::optional<int> find_behind(std::vector<RankState> live_ranks, std::uint64_t calls) {
+  const Hang hang = find_laggards(std::move(live_ranks));
+  if (hang.laggards.empty()) return std::nullopt;
+  const RankState& last = hang.laggards.front();
+  return last.stopped || last.progress.calls < calls ? std::optional(last.rank) : std::nullopt;
+}
+
 bool HangWatch::look(std::optional<std::uint64_t> progress) {
   looks_unchanged_ = progress && progress == last_ ? looks_unchanged_ + 1 : 0;
   last_ = progress;

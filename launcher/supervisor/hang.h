@@ -28,6 +28,9 @@ struct Hang {
 
 Hang find_laggards(std::vector<RankState> live_ranks);
 
+// A live rank that has not come as far as that many collectives.
+std::optional<int> find_behind(std::vector<RankState> live_ranks, std::uint64_t calls);
+
 // Turns looks at a job's progress into a verdict. It counts looks and not time, so that a job which
 // a scheduler has suspended, launcher and all, does not hang on waking.
 class HangWatch {

@@ -8,9 +8,10 @@
 namespace ddplaunch {
 
 bool Outcome::is_saved() const {
-  return !hang && !exits.empty() && std::ranges::all_of(exits, [&](const RankExited& exit) {
-    return exit.code == kExitRunAgain && (exit.saves_on_stop || stop_signal);
-  });
+  return !hang && !lost && !exits.empty() &&
+         std::ranges::all_of(exits, [&](const RankExited& exit) {
+           return exit.code == kExitRunAgain && (exit.saves_on_stop || stop_signal);
+         });
 }
 
 bool Outcome::has_outrun_the_stop() const {
@@ -24,12 +25,14 @@ int Outcome::exit_code() const {
   if (stop_signal != SIGPIPE && has_outrun_the_stop()) return kExitSuccess;
   if (stop_signal) return kExitSignalBase + *stop_signal;
   if (hang) return kExitHang;
+  if (lost) return kExitLauncherFailed;
   if (!blamed) return kExitSuccess;
   return blamed->signal != 0 ? kExitSignalBase + blamed->signal : blamed->code;
 }
 
 std::optional<int> Outcome::root_cause() const {
   if (hang && !hang->laggards.empty()) return hang->laggards.front().rank;
+  if (lost && !stop_signal) return lost->first_rank;
   if (stop_signal || !blamed || is_saved()) return std::nullopt;
   if (blamed->report && blamed->report->culprit) return blamed->report->culprit;
   if (blamed->lost_a_peer) {
@@ -42,7 +45,7 @@ std::optional<int> Outcome::root_cause() const {
 
 bool Outcome::is_worth_retrying() const {
   if (stop_signal) return false;
-  if (hang) return true;
+  if (hang || lost) return true;
   if (!blamed || (blamed->report && blamed->report->permanent)) return false;
   const int code = blamed->code;
   return code != kExitUsage && code != kExitRunAgain && code != kExitCannotRun &&

@@ -6,30 +6,29 @@
 #include <vector>
 
 #include "launcher/supervisor/hang.h"
-#include "proto/messages.h"
+#include "proto/cluster.h"
 
 namespace ddplaunch {
 
-struct RankExited {
-  int rank = 0;
-  int code = 0;    // If it exited by itself.
-  int signal = 0;  // If a signal ended it.
-  std::optional<proto::Failure> report{};
-  bool saves_on_stop = false;  // A trainer that has opened checkpoints.
-  bool lost_a_peer = false;    // By its report or its last words, it failed because another had.
-  std::optional<std::int64_t> step{};
-  std::string stderr_tail{};
-  std::string crash_stack{};
-  bool after_our_signal = false;  // The Supervisor sets this.
+using proto::RankExited;
 
-  bool failed() const { return code != 0 || signal != 0; }
+// A launcher has gone, and its ranks with it.
+struct NodeLost {
+  int node = 0;
+  int first_rank = 0;
+  int ranks = 1;
+  std::string how{};
+  bool can_be_spared = false;  // Enough nodes remain.
+
+  bool has(int rank) const { return rank >= first_rank && rank < first_rank + ranks; }
 };
 
-// Why an attempt ended. With none of the first three set, it succeeded.
+// Why an attempt ended. With none of the first four set, it succeeded.
 struct Outcome {
   std::optional<RankExited> blamed{};  // The failure whose code is the job's.
   std::optional<int> stop_signal{};
   std::optional<Hang> hang{};
+  std::optional<NodeLost> lost{};
   std::vector<RankExited> exits{};  // In the order in which they came.
 
   // Every rank has stopped with the job's state saved.

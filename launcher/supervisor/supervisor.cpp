@@ -19,7 +19,14 @@ void Supervisor::begin_attempt() {
   phase_ = Phase::kRunning;
   signals_sent_.clear();
   outcome_ = {};
+  has_asked_to_regroup_ = has_signalled_to_regroup_ = false;
+  live_.clear();
   for (int rank = 0; rank < policy_.ranks; ++rank) live_.insert(rank);
+}
+
+void Supervisor::set_ranks(int ranks) {
+  policy_.ranks = ranks;
+  begin_attempt();
 }
 
 std::vector<Action> Supervisor::handle(const Event& event) {
@@ -28,6 +35,10 @@ std::vector<Action> Supervisor::handle(const Event& event) {
   std::vector<Action> actions =
       std::visit([this](const auto& specific) { return on(specific); }, event);
   if (!live_.empty()) return actions;
+  if (!stop_was_requested_ && is_regrouping()) {
+    phase_ = Phase::kRestarted;
+    return {Restart{.is_for_other_nodes = true}};
+  }
   if (!stop_was_requested_ && restarts_ < policy_.max_restarts && outcome_.is_worth_retrying()) {
     ++restarts_;
     phase_ = Phase::kRestarted;
@@ -41,7 +52,10 @@ std::vector<Action> Supervisor::on(RankExited exit) {
   live_.erase(exit.rank);
   exit.after_our_signal = !signals_sent_.empty();
   outcome_.exits.push_back(exit);
-  if (!exit.failed() || outcome_.stop_signal || outcome_.hang) return {};
+  if (!exit.failed() || outcome_.stop_signal || outcome_.hang || outcome_.lost ||
+      has_signalled_to_regroup_) {
+    return {};
+  }
 
   // A rank that lost its connection can end before the rank whose failure broke it.
   if (!outcome_.blamed || (outcome_.blamed->lost_a_peer && has_its_own_cause(exit))) {
@@ -56,8 +70,8 @@ std::vector<Action> Supervisor::on(RankExited exit) {
 
 std::vector<Action> Supervisor::on(const StopRequested& stop) {
   // A scheduler signals every process of a job, and a rank's death may reach us first.
-  const bool is_the_cause =
-      !outcome_.hang && (!outcome_.blamed || outcome_.blamed->signal == stop.signal);
+  const bool is_the_cause = !outcome_.hang && !outcome_.lost &&
+                            (!outcome_.blamed || outcome_.blamed->signal == stop.signal);
   if (is_the_cause && !outcome_.stop_signal) outcome_.stop_signal = stop.signal;
   stop_was_requested_ = true;
   return signal_ranks(stop.signal == SIGPIPE ? SIGTERM : stop.signal,
@@ -79,6 +93,42 @@ std::vector<Action> Supervisor::on(const Hang& hang) {
   if (phase_ != Phase::kRunning) return {};
   outcome_.hang = hang;
   return signal_ranks(SIGTERM, policy_.failure_grace);
+}
+
+std::vector<Action> Supervisor::on(const FoundBehind& found) {
+  auto& blamed = outcome_.blamed;
+  if (blamed && blamed->rank == found.witness && blamed->report) {
+    blamed->report->culprit = found.culprit;
+  }
+  return {};
+}
+
+std::vector<Action> Supervisor::on(const NodeLost& lost) {
+  const bool had_work = std::erase_if(live_, [&](int rank) { return lost.has(rank); }) > 0;
+  // A dying node's ranks may go before it does, and the others' connections break sooner still.
+  const auto& blamed = outcome_.blamed;
+  const bool explains =
+      blamed ? blamed->lost_a_peer || (lost.has(blamed->rank) && blamed->signal == SIGKILL)
+             : had_work;
+  if (!explains || outcome_.stop_signal || outcome_.hang || outcome_.lost) return {};
+  outcome_.lost = lost;
+  outcome_.blamed.reset();
+  return signal_ranks(SIGTERM, policy_.failure_grace);
+}
+
+std::vector<Action> Supervisor::on(const NodeArrived& arrived) {
+  if (phase_ != Phase::kRunning) return {};
+  if (arrived.ranks_are_trainers) {
+    has_asked_to_regroup_ = true;
+    return {AskToRegroup{}};
+  }
+  has_signalled_to_regroup_ = true;  // As torchrun does, since another program has no steps.
+  return signal_ranks(SIGTERM, policy_.stop_grace);
+}
+
+bool Supervisor::is_regrouping() const {
+  if (outcome_.lost) return outcome_.lost->can_be_spared;
+  return has_signalled_to_regroup_ || (has_asked_to_regroup_ && outcome_.is_saved());
 }
 
 std::vector<Action> Supervisor::signal_ranks(int signal, std::chrono::milliseconds grace) {

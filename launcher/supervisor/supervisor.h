@@ -19,16 +19,27 @@ struct Policy {
   std::chrono::milliseconds failure_grace = std::chrono::seconds(10);
 };
 
-// SIGKILL kills at once, and SIGPIPE means that nobody reads the output.
-struct StopRequested {
-  int signal = 0;
-};
+using proto::StopRequested;
 struct TimerExpired {};
-using Event = std::variant<RankExited, StopRequested, TimerExpired, Hang>;
+// `culprit` had not come to the collective in which `witness` gave up.
+struct FoundBehind {
+  int witness = 0;
+  int culprit = 0;
+};
+// One is waiting to be taken in.
+struct NodeArrived {
+  bool ranks_are_trainers = false;
+};
+using Event =
+    std::variant<RankExited, StopRequested, TimerExpired, Hang, FoundBehind, NodeLost, NodeArrived>;
 
 struct SignalRanks {
   int signal = 0;
   bool operator==(const SignalRanks&) const = default;
+};
+// Has trainers save and exit at their next step, and leaves them running if they cannot.
+struct AskToRegroup {
+  bool operator==(const AskToRegroup&) const = default;
 };
 // It replaces any timer that is running.
 struct StartTimer {
@@ -37,12 +48,13 @@ struct StartTimer {
 };
 // These two end an attempt and its timer. outcome() stays that attempt's until the next event.
 struct Restart {
+  bool is_for_other_nodes = false;  // That is not one of Policy::max_restarts.
   bool operator==(const Restart&) const = default;
 };
 struct Finish {
   bool operator==(const Finish&) const = default;
 };
-using Action = std::variant<SignalRanks, StartTimer, Restart, Finish>;
+using Action = std::variant<SignalRanks, AskToRegroup, StartTimer, Restart, Finish>;
 
 class Supervisor {
  public:
@@ -50,6 +62,10 @@ class Supervisor {
 
   std::vector<Action> handle(const Event& event);
 
+  // Before an attempt's first event.
+  void set_ranks(int ranks);
+
+  int restarts() const { return restarts_; }
   bool is_ending() const { return phase_ != Phase::kRunning && phase_ != Phase::kRestarted; }
   const Outcome& outcome() const { return outcome_; }
 
@@ -68,12 +84,18 @@ class Supervisor {
   std::vector<Action> on(const StopRequested& stop);
   std::vector<Action> on(const TimerExpired& expired);
   std::vector<Action> on(const Hang& hang);
+  std::vector<Action> on(const FoundBehind& found);
+  std::vector<Action> on(const NodeLost& lost);
+  std::vector<Action> on(const NodeArrived& arrived);
+  bool is_regrouping() const;
   std::vector<Action> signal_ranks(int signal, std::chrono::milliseconds grace);
   bool has_its_own_cause(const RankExited& exit) const;
 
   Policy policy_;
   int restarts_ = 0;
   bool stop_was_requested_ = false;
+  bool has_asked_to_regroup_ = false;
+  bool has_signalled_to_regroup_ = false;
   Phase phase_ = Phase::kRunning;
   std::set<int> live_;
   std::set<int> signals_sent_;

@@ -45,6 +45,16 @@ ensure_environment() {
   cp "$file" "$prefix/environment.yml"
 }
 
+# Debian's Slurm, Open MPI and iproute2, for the tests of clusters. Those need root's rights anyway.
+ensure_cluster_tools() {
+  if type slurmctld slurmd srun mpirun ip &>/dev/null; then return; fi
+  if [[ $EUID != 0 ]] || ! type apt-get &>/dev/null; then return; fi
+  echo "Installing Slurm, Open MPI and iproute2 with apt-get" >&2
+  apt-get update --quiet=2 >&2
+  DEBIAN_FRONTEND=noninteractive apt-get install --yes --quiet=2 --no-install-recommends \
+    slurmctld slurmd slurm-client openmpi-bin iproute2 >/dev/null
+}
+
 # A compiler that reads LibTorch's headers takes about 2 GB.
 parallel_jobs() {
   local by_memory by_cores

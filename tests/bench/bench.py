@@ -10,6 +10,7 @@ from pathlib import Path
 from checkpoints import measure_checkpoints
 from contenders import WORKLOADS, Contenders, Result, alternate, print_row, require_same_losses
 from launchers import measure_launchers
+from nodes import measure_nodes
 
 PEER_MODES = ("default", "tuned", "zero")
 # How many times as fast as the peer's best mode ddplaunch is meant to be, at two CPU ranks.
@@ -80,7 +81,7 @@ def measure_check(contenders: Contenders, rounds: int) -> None:
 
 
 def main() -> None:
-    parts = [*WORKLOADS, "start", "loader", "check", "checkpoints", "launcher"]
+    parts = [*WORKLOADS, "start", "loader", "check", "checkpoints", "launcher", "nodes"]
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
     parser.add_argument("parts", nargs="*", choices=parts, help="default: all")
     parser.add_argument("--build-dir", type=Path, required=True, help=argparse.SUPPRESS)
@@ -111,6 +112,8 @@ def main() -> None:
         measure_checkpoints(contenders, args.rounds)
     if "launcher" in chosen:
         measure_launchers(contenders, args.rounds)
+    if "nodes" in chosen:
+        measure_nodes(contenders, args.rounds)
 
 
 if __name__ == "__main__":

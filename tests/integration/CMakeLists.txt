@@ -9,6 +9,7 @@ ddplaunch_add_trainer(scenarios
   scenarios/stored.cpp)
 
 add_executable(job_tests
+  admission_test.cpp
   bad_input_test.cpp
   blame_test.cpp
   check_test.cpp
@@ -17,14 +18,18 @@ add_executable(job_tests
   drop_in_test.cpp
   durability_test.cpp
   examples_test.cpp
+  hosts_test.cpp
   launcher_test.cpp
+  nodes_test.cpp
   numa_test.cpp
+  other_launchers_test.cpp
   output_test.cpp
   placement_test.cpp
   preemption_test.cpp
   resume_test.cpp
   shared_memory_test.cpp
   signals_test.cpp
+  slurm_test.cpp
   stand_in_test.cpp
   worker_test.cpp)
 target_link_libraries(job_tests
@@ -34,7 +39,9 @@ function(discover_job_tests label filter)
   gtest_discover_tests(job_tests TEST_FILTER ${filter} DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES
     PROPERTIES LABELS ${label} TIMEOUT 600)
 endfunction()
-discover_job_tests(integration "-Simulated*:StandIn.*")
+set(cluster_tests Hosts.*:OpenMpi.*:Slurm.*:Torchrun.*)
+discover_job_tests(integration "-Simulated*:StandIn.*:${cluster_tests}")
+discover_job_tests(cluster ${cluster_tests})
 discover_job_tests(placement "Simulated*")
 if(DDPLAUNCH_WITH_CUDA)
   discover_job_tests(stand_in "StandIn.*")

@@ -6,7 +6,7 @@
 #include <sstream>
 
 #include "common/environment.h"
-#include "common/loopback.h"
+#include "common/network.h"
 #include "tests/integration/scenario_job.h"
 #include "tests/support/scratch_dir.h"
 

@@ -4,7 +4,7 @@
 
 #include <csignal>
 
-#include "common/loopback.h"
+#include "common/network.h"
 #include "tests/integration/resumable_job.h"
 
 namespace {

@@ -101,10 +101,11 @@ TEST(Resume, AnotherModelIsRefusedOnceWithWhatDiffers) {
 
 TEST(Resume, ATrainerThatFailsOrExitsStillFinishesItsLastSave) {
   const ResumableRun failed;
-  expect_ending(failed.launch(3, {"every=5", "throw=5"}), 1, {"root cause: rank 2", "a bug"});
+  expect_ending(failed.launch(3, {"every=5", "throw=5"}, {}, failed.with_fault("2 1 slow")), 1,
+                {"root cause: rank 2", "a bug"});
   EXPECT_THAT(failed.names(), ElementsAre("step-00000005"));
   const ResumableRun exited;
-  EXPECT_EQ(exited.launch(3, {"exit"}).code, 0);
+  EXPECT_EQ(exited.launch(3, {"exit"}, {}, exited.with_fault("1 1 slow")).code, 0);
   EXPECT_THAT(exited.names(), ElementsAre("step-00000021"));
 }
 

@@ -2,6 +2,7 @@
 // executable that ddplaunch starts on three ranks.
 
 #include "worker/comm/shm_backend.h"
+#include "common/rank_sources.h"
 
 #include <ATen/ATen.h>
 #include <gmock/gmock.h>

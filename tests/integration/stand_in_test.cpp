@@ -5,7 +5,7 @@
 #include <csignal>
 #include <regex>
 
-#include "common/loopback.h"
+#include "common/network.h"
 #include "tests/integration/scenario_job.h"
 #include "tests/support/rig.h"
 #include "tests/support/scratch_dir.h"

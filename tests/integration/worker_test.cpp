@@ -5,7 +5,7 @@
 #include <csignal>
 
 #include "common/cores.h"
-#include "common/loopback.h"
+#include "common/network.h"
 #include "tests/integration/scenario_job.h"
 
 namespace {
@@ -32,6 +32,31 @@ TEST(Worker, JoinsAJobThatVariablesDescribe) {
   Job second = start(1);
   expect_refusal(first.finish(), 0, {"rank 0 of 2", "sum 2"});
   expect_refusal(second.finish(), 0, {"rank 1 of 2", "sum 2"});
+}
+
+// torchrun's nodes can count their restarts differently, and its store has the old attempts' keys.
+TEST(Worker, MeetsOthersInAStoreThatOutlivesThem) {
+  const std::string port = std::to_string(ddplaunch::listen_on_loopback(0).port);
+  Job store({DDPLAUNCH_PEER_PYTHON, "-uc",
+             "import signal, socket, sys, torch.distributed as d; port = int(sys.argv[1]); "
+             "fd = socket.create_server(('127.0.0.1', port)).detach(); "
+             "s = d.TCPStore('127.0.0.1', port, is_master=True, master_listen_fd=fd); "
+             "print('serving'); signal.pause()",
+             port});
+  store.await("serving");
+  for (const char* restarts_of_rank_1 : {"0", "1", "0"}) {
+    const auto start = [&](int rank, const char* restarts) {
+      auto variables = task_of_two(rank, std::stoi(port));
+      variables.insert(
+          {{"TORCHELASTIC_USE_AGENT_STORE", "True"}, {"TORCHELASTIC_RESTART_COUNT", restarts}});
+      return Job({built("bin/ddplaunch-worker"), built("tests/scenarios.so"), "print_place"},
+                 variables);
+    };
+    Job first = start(0, "0");
+    Job second = start(1, restarts_of_rank_1);
+    expect_refusal(first.finish(), 0, {"sum 2"});
+    expect_refusal(second.finish(), 0, {"sum 2"});
+  }
 }
 
 // With no launcher the ranks share no board, and the shared-memory backend has to notice.

@@ -1,4 +1,4 @@
-add_library(test_support STATIC job.cpp)
+add_library(test_support STATIC job.cpp private_network.cpp)
 target_compile_definitions(test_support PUBLIC DDPLAUNCH_PEER_PYTHON="${DDPLAUNCH_PEER_PYTHON}"
   DDPLAUNCH_BUILD_DIR="${PROJECT_BINARY_DIR}" DDPLAUNCH_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 target_link_libraries(test_support PUBLIC ddplaunch_common GTest::gmock)

@@ -1,6 +1,7 @@
 // Preloaded into a job, this logs what its writing threads do under $DISK_DIR. With
 // DISK_FAULT="1 5 kill", rank 1 dies just before the fifth of those calls. With "full", that call
-// and all that would need room after it fail, and with "stall" it never returns.
+// and all that would need room after it fail, with "slow" each takes a while, and with "stall" it
+// never returns.
 
 #include <dlfcn.h>
 #include <unistd.h>
@@ -41,8 +42,9 @@ bool must_fail(const char* call, const std::string& path, bool needs_room = true
   if (rank != own_rank || number < first) return false;
   if (fault == "kill") kill(getpid(), SIGKILL);
   while (fault == "stall") pause();
+  if (fault == "slow") usleep(100'000);
   errno = ENOSPC;
-  return needs_room;
+  return needs_room && fault == "full";
 }
 
 template <class Result, class... Arguments>

@@ -10,6 +10,7 @@ add_executable(unit_tests
   prefetcher_test.cpp
   report_test.cpp
   sample_order_test.cpp
+  schedulers_test.cpp
   stragglers_test.cpp
   summary_test.cpp
   supervisor_test.cpp

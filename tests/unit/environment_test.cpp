@@ -2,6 +2,7 @@
 
 #include <gmock/gmock.h>
 
+#include "common/rank_sources.h"
 #include "tests/support/error_from.h"
 
 namespace ddplaunch {
@@ -55,12 +56,6 @@ TEST(Environment, RefusesARankOutsideTheWorld) {
   Variables variables = of_rank_five();
   variables["RANK"] = "8";
   EXPECT_THAT(error_from([&] { read_rank_info(variables); }), HasSubstr("from 0 to 7"));
-}
-
-TEST(Environment, RefusesToTrainAloneInEachOfManyTasks) {
-  EXPECT_THAT(error_from([] { read_rank_info({{"OMPI_COMM_WORLD_SIZE", "4"}}); }),
-              HasSubstr("each task would train alone"));
-  EXPECT_EQ(read_rank_info({{"SLURM_STEP_NUM_TASKS", "1"}}), RankInfo());
 }
 
 }  // namespace

@@ -25,7 +25,7 @@ NodePlan plan_for(std::vector<std::string> flags, const Node& node,
 // What rank 1 is given on top of `environment`.
 Variables added_for(const NodePlan& plan, const Variables& environment = {}) {
   return rank_variables(
-      {.id = "", .line = {}, .program = {}, .plan = plan, .environment = environment}, 1, {});
+      {.id = "", .line = {}, .program = {}, .plan = plan, .environment = environment}, 1, {}, "");
 }
 
 TEST(VisibleGpus, FollowCudasRules) {

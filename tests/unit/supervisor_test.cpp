@@ -98,6 +98,36 @@ TEST(Supervisor, BlamesTheCauseInWhateverOrderRanksAreReaped) {
   }
 }
 
+TEST(Supervisor, BlamesALostNodeForWhatItsLossHasCaused) {
+  const NodeLost lost{.node = 1, .first_rank = 1, .ranks = 2};
+  for (const RankExited& first : {lost_peer(0), RankExited{.rank = 1, .signal = SIGKILL}}) {
+    Supervisor supervisor({.ranks = 4});
+    supervisor.handle(first);
+    supervisor.handle(lost);
+    supervisor.handle(lost_peer(0));
+    EXPECT_THAT(supervisor.handle(lost_peer(3)), ElementsAre(Action(Finish{})));
+    EXPECT_EQ(supervisor.outcome().exit_code(), 125);
+  }
+  Supervisor done_there({.ranks = 3});
+  for (const int rank : {1, 2}) done_there.handle(RankExited{.rank = rank});
+  EXPECT_THAT(done_there.handle(lost), IsEmpty());
+}
+
+TEST(Supervisor, RegroupsForFreeButNotAfterAStop) {
+  Supervisor supervisor({.ranks = 2});
+  const auto regroups = ElementsAre(Action(Restart{.is_for_other_nodes = true}));
+  const RankExited saved{.code = 75, .saves_on_stop = true};
+  supervisor.handle(NodeLost{.first_rank = 1, .can_be_spared = true});
+  EXPECT_THAT(supervisor.handle(lost_peer(0)), regroups);
+  supervisor.set_ranks(1);
+  EXPECT_THAT(supervisor.handle(NodeArrived{true}), ElementsAre(Action(AskToRegroup{})));
+  EXPECT_THAT(supervisor.handle(saved), regroups);
+  supervisor.handle(NodeArrived{true});
+  supervisor.handle(StopRequested{SIGTERM});
+  EXPECT_THAT(supervisor.handle(saved), ElementsAre(Action(Finish{})));
+  EXPECT_EQ(supervisor.outcome().exit_code(), 75);
+}
+
 // Plays the world for a Supervisor, with events in a random order, and checks what it is told to
 // do.
 class RandomJob {

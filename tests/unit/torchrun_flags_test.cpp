@@ -72,7 +72,7 @@ TEST(TorchrunFlags, ThatCannotWorkAreRefusedByName) {
       {{"--run_path"}, "--run-path works only inside torchrun"},
       {{"--logs-specs", "mine"}, "--logs-specs works only"},
       {{"--rdzv-backend", "etcd"}, "--rdzv-backend is 'etcd'"},
-      {{"--nnodes", "2"}, "--nnodes is '2'"},
+      {{"--nnodes", "2"}, "--nnodes is 2, but nothing says where"},
       {{"-m", "--no-python"}, "--module needs Python"},
       {{"--tee", "4"}, "1 is stdout"},
       {{"--signals-to-handle", "kill"}, "SIGKILL, which cannot"},

@@ -31,7 +31,7 @@ void note_signal(int signal, siginfo_t* info, void* context) {
     const proto::Order order = inbox->board.order(inbox->seat);
     // The launcher counts Ctrl-Cs itself, and a scheduler may send what the launcher then repeats.
     must_die = must_die || order == proto::Order::kAbandon ||
-               (is_second_ctrl_c && order == proto::Order::kNone);
+               (is_second_ctrl_c && order != proto::Order::kSaveAndStop);
   }
   if (is_trainers && (earlier.sa_flags & SA_SIGINFO) != 0) {
     earlier.sa_sigaction(signal, info, context);
@@ -63,6 +63,8 @@ void listen(const Lockstep& lockstep) {
 bool stop_is_asked() {
   return inbox->stop_signal != 0 || inbox->board.order(inbox->seat) == proto::Order::kSaveAndStop;
 }
+
+bool regroup_is_asked() { return inbox->board.order(inbox->seat) == proto::Order::kSaveAndRegroup; }
 
 bool save_is_asked() {
   return inbox->save_signal || inbox->board.saves_requested(inbox->seat) != inbox->requests_taken;

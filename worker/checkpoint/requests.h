@@ -13,6 +13,8 @@ namespace ddplaunch::requests {
 void listen(const Lockstep& lockstep);
 
 bool stop_is_asked();
+// A stop that is only worth making with a save.
+bool regroup_is_asked();
 bool save_is_asked();
 
 // A save at `step` is about to meet the requests so far. Any thread calls the result once it has.

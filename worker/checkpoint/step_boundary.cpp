@@ -43,9 +43,15 @@ std::shared_ptr<detail::Checkpointer> StepBoundary::open(const std::filesystem::
   return opened;
 }
 
+std::ptrdiff_t StepBoundary::count_live() const {
+  return std::ranges::count_if(open_,
+                               [](const Open& open) { return !open.checkpointer.expired(); });
+}
+
 Rider::Ballot StepBoundary::cast() const {
   Rider::Ballot ballot{};
-  ballot[kAsksToStop] = requests::stop_is_asked() ? 1 : 0;
+  ballot[kAsksToStop] =
+      requests::stop_is_asked() || (requests::regroup_is_asked() && count_live() > 0) ? 1 : 0;
   ballot[kAsksToSave] = requests::save_is_asked() ? 1 : 0;
   ballot[kStepIsLong] = step_time_ > kLongStep ? 1 : 0;
   if (group_.rank() != 0) return ballot;  // One clock decides.
@@ -102,8 +108,7 @@ void StepBoundary::on_restore(std::int64_t step) {
 
 bool StepBoundary::save_where_due(std::int64_t step, bool everywhere,
                                   std::int64_t number_due_by_time) {
-  const auto live =
-      std::ranges::count_if(open_, [](const Open& open) { return !open.checkpointer.expired(); });
+  const auto live = count_live();
   std::function<void()> on_disk;
   if (everywhere && live > 0) on_disk = after_all(requests::begin_to_serve(step), live);
   if (everywhere && live == 0 && parallel_.rider().cast) requests::decline();

@@ -41,6 +41,7 @@ class StepBoundary {
     bool is_prepared = false;
   };
 
+  std::ptrdiff_t count_live() const;
   Rider::Ballot cast() const;
   Rider::Ballot tally();
   // Returns whether anything is being saved.

@@ -1,7 +1,6 @@
 #include <iostream>
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 
-#include "common/loopback.h"
 #include "worker/comm/backends.h"
 
 namespace ddplaunch {
@@ -21,9 +20,9 @@ class MutedStdout {
 c10::intrusive_ptr<c10d::Backend> connect_gloo(const Rendezvous& rendezvous) {
   using Gloo = c10d::ProcessGroupGloo;
   c10::intrusive_ptr<Gloo::Options> options;
-  if (rendezvous.is_local()) {
+  if (const auto address = rendezvous.own_address()) {
     options = Gloo::Options::create(rendezvous.timeout());
-    options->devices.push_back(Gloo::createDeviceForHostname(kLoopbackAddress));
+    options->devices.push_back(Gloo::createDeviceForHostname(*address));
   } else {
     options = Gloo::Options::create_default(rendezvous.timeout());  // Reads GLOO_SOCKET_IFNAME.
   }

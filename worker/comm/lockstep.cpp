@@ -27,6 +27,7 @@ Lockstep::Lockstep(proto::ProgressBoard board, const RankInfo& info)
 // If any two calls differ, so do those of two neighbours. Each posts its own before it looks at
 // the other's, so the later of the two is sure to see both, and stops before it communicates.
 void Lockstep::begin(std::string_view call) const {
+  digest_ = digest_ * 31 + std::hash<std::string_view>()(call);
   const std::uint64_t number = board_.begin_call(seat_, call);
   for (const int neighbour : {seat_ - 1, seat_ + 1}) {
     if (neighbour < 0 || neighbour >= seats_) continue;

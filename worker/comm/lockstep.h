@@ -35,6 +35,8 @@ class Lockstep {
   // Throws a RankError, with both calls, if another rank has made a different one at this point.
   // Gloo and NCCL would hang, crash or mix up the data.
   void begin(std::string_view call) const;
+  // Of all calls so far, for ranks that share no board to compare. Many add up without overflow.
+  std::int64_t digest() const { return static_cast<std::int64_t>(digest_ >> 24U); }
 
   void beat() const { board_.beat(seat_); }
   void set_step(std::int64_t step) const { board_.set_step(seat_, step); }
@@ -50,6 +52,7 @@ class Lockstep {
   int seat_;
   int seats_;
   int first_rank_;
+  mutable std::uint64_t digest_ = 0;
   std::chrono::nanoseconds waited_{};
 };
 

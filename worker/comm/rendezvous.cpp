@@ -10,7 +10,8 @@
 #include <utility>
 
 #include "common/error.h"
-#include "common/loopback.h"
+#include "common/network.h"
+#include "worker/comm/fresh_prefix.h"
 
 namespace ddplaunch {
 namespace {
@@ -24,6 +25,23 @@ constexpr std::chrono::seconds kPatience(2);
 
 std::string key(const std::string& stage, int rank) { return fmt::format("{}/{}", stage, rank); }
 
+// Empty leaves it to c10d, which listens on every interface.
+FileDescriptor listen_for_ranks(const RankInfo& info) {
+  for (const std::string& address : resolve(info.master_addr)) {
+    // A host's own name often stands for loopback, where the other hosts would never find us.
+    const bool is_for_other_hosts = info.local_world_size < info.world_size &&
+                                    address != info.master_addr && info.master_addr != "localhost";
+    if (is_loopback(address) && is_for_other_hosts) continue;
+    Listener listener = try_to_listen(address, info.master_port);
+    if (listener.socket) return std::move(listener.socket);
+    if (listener.error != std::errc::address_in_use) continue;
+    throw Error(kExitLauncherFailed,
+                "cannot listen on {}, where the ranks meet: {}. Set MASTER_PORT to a free one.",
+                format_endpoint(info.master_addr, info.master_port), listener.error.message());
+  }
+  return {};
+}
+
 c10::intrusive_ptr<c10d::Store> open_store(const RankInfo& info, std::chrono::milliseconds timeout,
                                            FileDescriptor socket) {
   if (info.world_size == 1) return c10::make_intrusive<c10d::HashStore>();
@@ -32,14 +50,13 @@ c10::intrusive_ptr<c10d::Store> open_store(const RankInfo& info, std::chrono::mi
   options.isServer = info.rank == 0 && !info.launcher_serves_store;
   options.waitWorkers = false;
   options.timeout = timeout;
-  if (options.isServer && !socket && is_loopback(info.master_addr)) {
-    socket = listen_on_loopback(info.master_port).socket;
-  }
+  if (options.isServer && !socket) socket = listen_for_ranks(info);
   if (options.isServer && socket) options.masterListenFd = socket.release();
-  // torchrun's store outlives a restart, with the last attempt's keys in it.
-  return c10::make_intrusive<c10d::PrefixStore>(
-      fmt::format("ddplaunch/attempt{}", info.restart_count),
-      c10::make_intrusive<c10d::TCPStore>(info.master_addr, options));
+  const auto store = c10::make_intrusive<c10d::PrefixStore>(
+      "ddplaunch/" + info.job, c10::make_intrusive<c10d::TCPStore>(info.master_addr, options));
+  if (!info.launcher_serves_store) return store;
+  return c10::make_intrusive<c10d::PrefixStore>(agree_on_fresh_prefix(*store, info, timeout),
+                                                store);
 }
 
 }  // namespace
@@ -71,9 +88,18 @@ void Rendezvous::await_arrivals() {
   }
 }
 
-bool Rendezvous::is_local() const {
-  return info_.world_size == 1 ||
-         (info_.local_world_size == info_.world_size && is_loopback(info_.master_addr));
+std::optional<std::string> Rendezvous::own_address() const {
+  if (info_.world_size == 1) return kLoopbackAddress;
+  const bool is_local = info_.local_world_size == info_.world_size &&
+                        (info_.master_addr == kLoopbackAddress || info_.master_addr == "localhost");
+  if (is_local) return kLoopbackAddress;
+  const Variables environment = process_environment();
+  if (find_variable(environment, "GLOO_SOCKET_IFNAME")) return std::nullopt;
+  if (auto given = find_variable(environment, kLocalAddressVariable)) return given;
+  for (const std::string& address : resolve(info_.master_addr)) {
+    if (auto own = own_address_towards(address)) return own;
+  }
+  return std::nullopt;
 }
 
 c10::intrusive_ptr<c10d::Store> Rendezvous::store_for(const std::string& user) const {

@@ -4,6 +4,7 @@
 
 #include <chrono>
 #include <functional>
+#include <optional>
 #include <string>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 #include <vector>
@@ -21,8 +22,8 @@ class Rendezvous {
 
   const RankInfo& info() const { return info_; }
   std::chrono::milliseconds timeout() const { return timeout_; }
-  // True if no byte of this job needs to leave the loopback interface.
-  bool is_local() const;
+  // Where the other ranks can reach this one. Nothing leaves the choice to Gloo and its variable.
+  std::optional<std::string> own_address() const;
 
   // A part of the store whose keys clash with no other's.
   c10::intrusive_ptr<c10d::Store> store_for(const std::string& user) const;

@@ -16,7 +16,7 @@ namespace ddplaunch {
 namespace {
 
 // Each replica's own ballot follows these.
-enum CommonField : std::uint8_t { kRandomDigest, kCallWeight };
+enum CommonField : std::uint8_t { kRandomDigest, kCallWeight, kCallsDigest };
 
 }  // namespace
 
@@ -126,7 +126,8 @@ void DataParallel::Pass::accumulate() {
 // ranks whose graphs differ still make the same calls.
 std::vector<std::int64_t> DataParallel::vote(Pass& pass) {
   const std::int64_t digest = random_.digest_if_drawn();
-  std::vector<std::int64_t> ballot{digest, pass.options.weight};
+  const std::int64_t calls = group_.lockstep().digest();
+  std::vector<std::int64_t> ballot{digest, pass.options.weight, calls};
   for (Role& role : pass.roles) {
     Replica& replica = *role.replica;
     const bool has_no_graph = !pass.loss.requires_grad();
@@ -144,6 +145,12 @@ std::vector<std::int64_t> DataParallel::vote(Pass& pass) {
   all_reduce(group_, ballot, Op::kSum, "ctx.backward's vote");
   if (rider_.cast)
     std::copy(ballot.begin() + rider_start, ballot.end(), rider_.tally.emplace().begin());
+  if (ballot[kCallsDigest] != calls * group_.size()) {
+    throw Error(
+        "the ranks are out of step: since the last backward, those of two nodes have made "
+        "different collective calls. Every rank must make the same ones, with tensors of one size "
+        "and dtype. On one node, ddplaunch names the calls.");
+  }
   random_.warn_if_twins(digest, ballot[kRandomDigest]);
   return ballot;
 }

@@ -29,6 +29,12 @@ void tune_process(const RankInfo& info, const Variables& environment) {
   if (!find_variable(environment, kThreadsVariable)) {
     at::set_num_threads(threads_per_rank(usable_cores(), info.local_world_size));
   }
+  // Whoever has started the worker, the trainer and its libraries find the same names.
+  for (const auto& [name, value] : {std::pair("RANK", info.rank),
+                                    {"WORLD_SIZE", info.world_size},
+                                    {"LOCAL_RANK", info.local_rank}}) {
+    if (info.world_size > 1) setenv(name, std::to_string(value).c_str(), /*overwrite=*/1);
+  }
   // The launcher passes these on, and a trainer with no use for them should not die of them.
   for (const int signal : {SIGUSR1, SIGUSR2}) std::signal(signal, SIG_IGN);
   // Whole lines as they come, also into a file: a rank that is killed never flushes.

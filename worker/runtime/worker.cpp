@@ -5,6 +5,7 @@
 
 #include "common/debugger.h"
 #include "common/log.h"
+#include "common/rank_sources.h"
 #include "worker/check/self_check.h"
 #include "worker/comm/claim.h"
 #include "worker/comm/rendezvous.h"
@@ -84,7 +85,7 @@ int run_rank(char** trainer_argv, LauncherLink& link) {
   SelfCheck check(link);
   const bool checking = trainer_argv[0] == proto::kCheckArgument;
   const Variables environment = process_environment();
-  const RankInfo info = read_rank_info(environment);
+  const RankInfo info = read_rank_info(environment, own_ancestry());
   const Settings settings = read_settings(environment);
   link.set_rank(info.rank);
   tune_process(info, environment);

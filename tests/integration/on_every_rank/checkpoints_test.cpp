@@ -183,6 +183,17 @@ TEST_F(Checkpoints, AValueThatDiffersBetweenRanksGetsAWarning) {
   EXPECT_EQ(count, 0);
 }
 
+TEST_F(Checkpoints, EachRankGetsItsOwnLocalBuffersBack) {
+  Layers net;
+  net.register_buffer("count", torch::zeros(1));
+  ctx().replicate(net, {.buffers = ddplaunch::Buffers::kLocal});
+  net.buffers()[0].fill_(ctx().rank() + 1);
+  reopen().track("net", net).save();
+  net.buffers()[0].zero_();
+  handle_->restore();
+  EXPECT_EQ(net.buffers()[0].item<int>(), ctx().rank() + 1);
+}
+
 TEST_F(Checkpoints, TheRanksShareTheWriting) {
   Layers net;
   for (int layer = 0; layer < 12; ++layer) net.add(torch::nn::Linear(100, 100));

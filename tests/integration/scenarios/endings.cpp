@@ -112,6 +112,15 @@ SCENARIO(calls_differ) {
   return 0;
 }
 
+// Gloo notices nothing, as the sizes are the same.
+SCENARIO(last_rank_reduces_otherwise) {
+  torch::nn::Linear net(1, 1);
+  ctx.replicate(net);
+  ctx.all_reduce(torch::ones(4), is_last(ctx) ? ddplaunch::Op::kMax : ddplaunch::Op::kSum);
+  ctx.backward(net(torch::ones(1)).sum());
+  return 0;
+}
+
 SCENARIO(exchange_for_ever) {
   const auto values = torch::zeros(100'000);
   ctx.barrier();

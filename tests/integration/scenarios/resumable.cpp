@@ -86,7 +86,12 @@ SCENARIO(resumable) {
   checkpoints.track("epochs_ended", epochs_ended).track_per_rank("own_loss", own_loss);
   if (!wishes.has("no_restore")) checkpoints.restore();
   std::cout << c10::str("rank ", ctx.rank(), " is process ", getpid(), "\n");
-  if (wishes.has("read_only")) return 0;
+  if (wishes.has("read_only")) {
+    net->eval();
+    const auto output = net->forward(loader.begin()->data);
+    std::cout << c10::str("rank ", ctx.rank(), " tested on ", output.device(), "\n");
+    return 0;
+  }
 
   for ([[maybe_unused]] const auto epoch : loader.epochs(wishes.number("epochs", 3))) {
     for (auto& batch : loader) {

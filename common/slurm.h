@@ -1,0 +1,29 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "common/environment.h"
+
+namespace ddplaunch {
+
+// One task of srun's.
+struct SlurmTask {
+  std::string step;  // As in slurm-1234.0.
+  int task = 0;
+  int tasks = 1;
+  int local_task = 0;
+  int local_tasks = 1;
+  std::vector<std::string> hosts{};
+};
+
+// Nothing outside srun, as in a batch script or a shell, and for a step's only task. Throws a usage
+// Error for variables that are malformed or contradict each other.
+std::optional<SlurmTask> find_slurm_task(const Variables& variables);
+
+// Takes a list such as gpu[01-03,7],rack[1-2]n[1-2]-ib,login.
+std::vector<std::string> expand_host_list(std::string_view list);
+
+}  // namespace ddplaunch

@@ -1,0 +1,236 @@
+#include "launcher/cli/cluster_flags.h"
+
+#include <algorithm>
+#include <boost/algorithm/string/erase.hpp>
+#include <boost/algorithm/string/trim.hpp>
+#include <fstream>
+
+#include "common/error.h"
+#include "common/network.h"
+#include "common/units.h"
+
+namespace ddplaunch {
+namespace {
+
+constexpr int kMaxNodes = 10'000;
+constexpr std::size_t kMaxSecretBytes = 4096;
+// As in torchrun.
+constexpr std::uint16_t kStaticPort = 29500;
+constexpr std::uint16_t kRendezvousPort = 29400;
+
+std::uint16_t parse_port(std::string_view text, std::string_view source) {
+  return static_cast<std::uint16_t>(parse_integer(text, source, 0, 65535));
+}
+
+// Without the brackets of an IPv6 address.
+std::string parse_host(std::string_view text, std::string_view /*source*/) {
+  return boost::trim_copy_if(normalized(text), [](char c) { return c == '[' || c == ']'; });
+}
+
+int parse_node_rank(std::string_view text, std::string_view source) {
+  return parse_integer(text, source, 0, kMaxNodes - 1);
+}
+
+bool parse_is_static(std::string_view text, std::string_view source) {
+  const std::string backend = normalized(text);
+  if (backend == "static" || backend == "c10d") return backend == "static";
+  throw Error(kExitUsage, "{} is '{}', but ddplaunch has only static and c10d. Use c10d.", source,
+              text);
+}
+
+// An editor may have put a mark before it, and a newline after it.
+std::string cleaned_secret(std::string secret, std::string_view source) {
+  if (secret.starts_with("\xEF\xBB\xBF")) secret.erase(0, 3);
+  boost::trim(secret);
+  if (!secret.empty() && secret.size() <= kMaxSecretBytes) return secret;
+  throw Error(kExitUsage, "{} is empty, or over {} bytes. Make a secret with: openssl rand -hex 32",
+              source, kMaxSecretBytes);
+}
+
+std::string read_secret(const std::string& path) {
+  std::ifstream file(path, std::ios::binary);
+  std::string secret(2 * kMaxSecretBytes, '\0');
+  if (!file || file.read(secret.data(), std::ssize(secret)).bad()) {
+    throw Error(kExitUsage, "cannot read the secret in {}: {}. Every node needs that file.", path,
+                errno_text());
+  }
+  secret.resize(static_cast<std::size_t>(file.gcount()));
+  return cleaned_secret(secret, path);
+}
+
+}  // namespace
+
+ClusterFlags::ClusterFlags(FlagSet& flags, CommandLine& line)
+    : line_(line), cluster_(line.cluster) {
+  flags.begin_group("Several nodes");
+  flags.add({"--nnodes,--nnode",
+             "N|MIN:MAX",
+             "Launchers in the job. Default: srun's tasks, or 1",
+             {"PET_NNODES"}},
+            [this](std::string_view text, std::string_view source) {
+              const auto colon = text.find(':');
+              cluster_.min_nodes = parse_integer(text.substr(0, colon), source, 1, kMaxNodes);
+              cluster_.max_nodes =
+                  parse_integer(text.substr(colon + 1), source, cluster_.min_nodes, kMaxNodes);
+              nodes_given_ = fmt::format("{} is {}", source, normalized(text));
+            });
+  flags.add({"--node-rank", "N", "This launcher's number. Default: by arrival", {"PET_NODE_RANK"}},
+            parse_node_rank, cluster_.node_rank);
+  flags.add({"--master-addr", "HOST", "Node 0's name or address", {"PET_MASTER_ADDR"}}, parse_host,
+            host_);
+  flags.add({"--master-port",
+             "PORT",
+             "Where it listens. Default: 29500, or on one node a free one",
+             {"PET_MASTER_PORT"}},
+            parse_port, port_);
+  flags.add({"--rdzv-endpoint",
+             "HOST:PORT",
+             "The same two in one. Default port: 29400",
+             {"PET_RDZV_ENDPOINT"}},
+            as_typed, endpoint_);
+  flags.add({"--rdzv-id",
+             "ID",
+             "The job's id, which a launcher needs to join, and its logs' name",
+             {"PET_RDZV_ID"}},
+            as_typed, line.naming.run_id);
+  flags.add({"--secret-file",
+             "FILE",
+             "A secret that it needs as well. Or set DDPLAUNCH_SECRET",
+             {"DDPLAUNCH_SECRET_FILE"}},
+            as_typed, secret_file_);
+  flags.add({"--local-addr",
+             "HOST",
+             "This node's address. Default: the one that leads to node 0",
+             {"PET_LOCAL_ADDR", kLocalAddressVariable}},
+            parse_host, cluster_.local_address);
+  flags.add({"--join-timeout",
+             "DURATION",
+             "How long to wait for the other nodes. Default: 10m",
+             {"DDPLAUNCH_JOIN_TIMEOUT"}},
+            parse_duration, join_timeout_);
+  flags.add({"--heartbeat-timeout",
+             "DURATION",
+             "How long a node may be silent before it is lost. Default: 15s",
+             {"DDPLAUNCH_HEARTBEAT_TIMEOUT"}},
+            parse_duration, cluster_.heartbeat_timeout);
+  flags.add_switch({"--standalone",
+                    nullptr,
+                    "A job of this node alone, whatever else is set",
+                    {"PET_STANDALONE"}},
+                   standalone_);
+  flags.add({"--rdzv-backend", "NAME", nullptr, {"PET_RDZV_BACKEND"}}, parse_is_static, is_static_);
+  flags.add({"--rdzv-conf", "LIST", nullptr, {"PET_RDZV_CONF"}}, as_typed, conf_);
+}
+
+void ClusterFlags::settle(const Variables& environment) {
+  if (standalone_) {
+    cluster_ = {};
+    line_.naming.run_id.reset();
+    return;
+  }
+  take_endpoint();
+  // Inside a rank of ours or of mpirun's, Slurm's variables are about some outer process.
+  const bool is_nested = find_variable(environment, "DDPLAUNCH_JOB_ID") ||
+                         find_variable(environment, "OMPI_COMM_WORLD_SIZE");
+  if (const auto task = is_nested ? std::nullopt : find_slurm_task(environment))
+    take_from_slurm(*task);
+  if (cluster_.node_rank.value_or(0) >= cluster_.max_nodes) {
+    throw Error(kExitUsage, "--node-rank is {}, but {}, and nodes count from 0.",
+                cluster_.node_rank.value_or(0), nodes_given_.value_or("--nnodes is 1"));
+  }
+  if (cluster_.spans_nodes()) {
+    settle_several_nodes(environment);
+  } else {
+    settle_one_node();
+  }
+}
+
+void ClusterFlags::take_endpoint() {
+  const std::string endpoint = normalized(endpoint_.value_or(""));
+  if (endpoint.empty()) {
+    endpoint_.reset();
+    return;
+  }
+  const auto colon = endpoint.find_last_of(":]");
+  const bool is_bare_ipv6 = !endpoint.starts_with('[') && std::ranges::count(endpoint, ':') > 1;
+  const bool has_port = colon != std::string::npos && endpoint[colon] == ':' && !is_bare_ipv6;
+  host_ = parse_host(endpoint.substr(0, has_port ? colon : std::string::npos), "");
+  if (has_port) port_ = parse_port(endpoint.substr(colon + 1), "the port of --rdzv-endpoint");
+}
+
+void ClusterFlags::take_from_slurm(const SlurmTask& task) {
+  if (nodes_given_ && (task.tasks < cluster_.min_nodes || task.tasks > cluster_.max_nodes)) {
+    const std::string clash = fmt::format(
+        "{}, but srun has started {} launchers on {} node{} (SLURM_STEP_NUM_TASKS).", *nodes_given_,
+        task.tasks, task.hosts.size(), task.hosts.size() == 1 ? "" : "s");
+    if (cluster_.spans_nodes()) {
+      throw Error(kExitUsage, "{} Leave it out, and give srun --ntasks-per-node=1.", clash);
+    }
+    cluster_.warning = clash + " Each runs a job of its own. If that is meant, say --standalone.";
+    return;
+  }
+  if (task.tasks > std::ssize(task.hosts)) {
+    if (line_.nproc.mode != RankCount::kUnstated && line_.nproc.ranks != 1) {
+      throw Error(
+          kExitUsage,
+          "--nproc asks each launcher for several ranks, but srun has started {} launchers "
+          "on this node (SLURM_STEP_TASKS_PER_NODE). Leave --nproc out for one rank a task, "
+          "or give srun --ntasks-per-node=1.",
+          task.local_tasks);
+    }
+    line_.nproc = {.mode = RankCount::kExactly, .ranks = 1};
+    cluster_.host_task = task.local_task;
+    cluster_.host_tasks = task.local_tasks;
+  }
+  if (!nodes_given_) cluster_.min_nodes = cluster_.max_nodes = task.tasks;
+  if (!line_.naming.run_id) line_.naming.run_id = task.step;
+  if (host_) return;  // Then node 0 need not be the first task.
+  is_static_ = true;
+  host_ = task.hosts.size() == 1 ? kLoopbackAddress : task.hosts[0];
+  if (!port_) cluster_.ports = ports_of_job(task.step);
+  if (!cluster_.node_rank) cluster_.node_rank = task.task;
+  if (std::ssize(task.hosts) == task.tasks) cluster_.expected_hosts = task.hosts;
+}
+
+// With c10d the endpoint is for launchers to meet, and there is only this one.
+void ClusterFlags::settle_one_node() {
+  if (!is_static_) return;
+  line_.naming.master_addr = host_;
+  line_.naming.master_port = port_.value_or(0);
+}
+
+void ClusterFlags::settle_several_nodes(const Variables& environment) {
+  if (host_.value_or("").empty() || port_ == 0) {
+    throw Error(kExitUsage,
+                "{}, but nothing says where the nodes meet. Give each the same --master-addr HOST, "
+                "or --rdzv-endpoint HOST:PORT, with a port other than 0.",
+                nodes_given_.value_or("there are several nodes"));
+  }
+  cluster_.address = host_.value_or("");
+  if (cluster_.ports.empty())
+    cluster_.ports = {port_.value_or(endpoint_ ? kRendezvousPort : kStaticPort)};
+  if (!is_static_) cluster_.node_rank.reset();  // As in torchrun.
+  if (!line_.naming.run_id) line_.naming.run_id = cluster_.job;
+  cluster_.job = line_.naming.run_id.value_or("");
+  take_rendezvous_conf();
+  cluster_.join_timeout = join_timeout_.value_or(cluster_.join_timeout);
+  if (secret_file_) {
+    cluster_.secret = read_secret(*secret_file_);
+  } else if (environment.contains(
+                 kSecretVariable)) {  // Empty is a mistake, and must not open the job.
+    cluster_.secret = cleaned_secret(environment.at(kSecretVariable), kSecretVariable);
+  }
+}
+
+void ClusterFlags::take_rendezvous_conf() {
+  for (const std::string& entry : split_list(boost::erase_all_copy(normalized(conf_), " "))) {
+    const std::string key = entry.substr(0, entry.find('='));
+    const std::string value = entry.substr(entry.find('=') + 1);
+    const std::string source = fmt::format("{} in --rdzv-conf", key);
+    if (key == "join_timeout" || key == "timeout")
+      cluster_.join_timeout = parse_duration(value, source);
+    if (key == "last_call_timeout") cluster_.last_call = parse_duration_or_zero(value, source);
+  }
+}
+
+}  // namespace ddplaunch

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "common/slurm.h"
+#include "launcher/cli/command_line.h"
+#include "launcher/cli/flag_set.h"
+
+namespace ddplaunch {
+
+// The flags that say where the nodes meet, and what Slurm says in their place.
+class ClusterFlags {
+ public:
+  ClusterFlags(FlagSet& flags, CommandLine& line);
+  ClusterFlags(const ClusterFlags&) = delete;
+  ClusterFlags& operator=(const ClusterFlags&) = delete;
+
+  // After parsing, works out what they mean together. Throws a usage Error.
+  void settle(const Variables& environment);
+
+ private:
+  void take_endpoint();
+  void take_from_slurm(const SlurmTask& task);
+  void settle_one_node();
+  void settle_several_nodes(const Variables& environment);
+  void take_rendezvous_conf();
+
+  CommandLine& line_;
+  ClusterOptions& cluster_;
+  std::optional<std::string> nodes_given_;  // As in "--nnodes is 2".
+  bool standalone_ = false;
+  bool is_static_ = true;
+  std::optional<std::string> endpoint_;
+  std::optional<std::string> host_;
+  std::optional<std::uint16_t> port_;
+  std::optional<std::chrono::milliseconds> join_timeout_;
+  std::string conf_;
+  std::optional<std::string> secret_file_;
+};
+
+}  // namespace ddplaunch

@@ -1,0 +1,123 @@
+#include "launcher/daemon/local_ranks.h"
+
+#include <sys/wait.h>
+
+#include <boost/asio/post.hpp>
+#include <utility>
+
+#include "common/error.h"
+#include "launcher/daemon/stack_requests.h"
+#include "launcher/process/descendants.h"
+
+namespace ddplaunch {
+namespace {
+
+// For what the ranks have left behind, such as a tee or Python's resource tracker, to finish.
+constexpr std::chrono::milliseconds kGraceForLeftovers(500);
+// A debugger's attach, or a scheduler's suspension of the whole job, passes by sooner.
+constexpr std::chrono::milliseconds kStoppedForTooLong(1000);
+
+}  // namespace
+
+LocalRanks::LocalRanks(const Attempt::Setting& setting, EventLog& events, Tell to_leader)
+    : setting_(setting),
+      events_(events),
+      to_leader_(std::move(to_leader)),
+      save_requests_(setting.io),
+      stop_notice_(setting.io) {}
+
+std::vector<proto::RankStatus> LocalRanks::status() const {
+  return attempt_ ? attempt_->status() : std::vector<proto::RankStatus>();
+}
+
+void LocalRanks::start(const proto::Start& start, FileDescriptor store) {
+  try {
+    attempt_ = std::make_shared<Attempt>(setting_, start, std::move(store));
+  } catch (const Error& error) {
+    end_descendants({});
+    to_leader_(proto::CannotStart{error.exit_code(), error.what()});
+    return;
+  }
+  is_running_ = true;
+  for (const auto& rank : attempt_->status()) {
+    events_.add("rank_started", {{"attempt", start.attempt},
+                                 {"rank", rank.rank},
+                                 {"pid", rank.pid},
+                                 {"device", rank.device}});
+  }
+  post(setting_.io,
+       [this] { reap(0); });  // Spawning resets SIGCHLD's action, which drops a pending one.
+}
+
+void LocalRanks::signal(const proto::Signal& signal) const {
+  if (is_running_) attempt_->ask_to_stop(signal);
+}
+
+void LocalRanks::notify(int signal) const {
+  if (is_running_) attempt_->notify(signal);
+}
+
+void LocalRanks::survey(const proto::Survey& survey) {
+  if (is_running_) {
+    take_survey(setting_.io, attempt_, survey, to_leader_);
+  } else {
+    to_leader_(proto::Sighting{.id = survey.id});
+  }
+}
+
+void LocalRanks::ask_to_save(const SaveRequests::Answer& answer) {
+  events_.add("save_requested", {{"attempt", attempt()}});
+  save_requests_.add(attempt_, answer);
+}
+
+void LocalRanks::end() {
+  if (!std::exchange(is_running_, false)) return;
+  attempt_->ask_to_stop({SIGKILL, proto::Order::kAbandon});  // If the job has ended without them.
+  end_descendants(kGraceForLeftovers);
+  attempt_->finish();
+  save_requests_.close();
+}
+
+// Several deaths may have made one signal, and wait() gives them in the order of birth.
+void LocalRanks::reap(pid_t first) {
+  int status = 0;
+  constexpr int kAnyChange = WNOHANG | WUNTRACED | WCONTINUED;
+  pid_t pid = first > 0 && waitpid(first, &status, kAnyChange) == first
+                  ? first
+                  : waitpid(-1, &status, kAnyChange);
+  for (; pid > 0; pid = waitpid(-1, &status, kAnyChange)) {
+    if (const auto rank = is_running_ ? attempt_->rank_of(pid) : std::nullopt) {
+      on_rank_changed(*rank, pid, status);
+    }
+  }
+}
+
+void LocalRanks::on_rank_changed(int rank, pid_t pid, int wait_status) {
+  if (WIFSTOPPED(wait_status) || WIFCONTINUED(wait_status)) {
+    attempt_->note_stopped(rank, WIFSTOPPED(wait_status));
+    newly_stopped_.insert(pid);
+    if (!stop_notice_.is_running()) {
+      stop_notice_.start(kStoppedForTooLong, [this] { warn_of_stopped_ranks(); });
+    }
+    return;
+  }
+  const RankExited exit = attempt_->note_exit(rank, wait_status);
+  events_.add(
+      "rank_exited",
+      {{"attempt", attempt()}, {"rank", rank}, {"code", exit.code}, {"signal", exit.signal}});
+  to_leader_(exit);
+}
+
+void LocalRanks::warn_of_stopped_ranks() {
+  for (const auto& rank : attempt_->status()) {
+    if (!newly_stopped_.contains(rank.pid) || rank.state != "stopped") continue;
+    events_.add("rank_stopped", {{"attempt", attempt()}, {"rank", rank.rank}});
+    setting_.output.say(
+        fmt::format("warning: rank {} has been stopped by a signal, and the job waits for it. To "
+                    "go on: kill -CONT {}",
+                    rank.rank, rank.pid));
+  }
+  newly_stopped_.clear();
+}
+
+}  // namespace ddplaunch

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <set>
+
+#include "launcher/daemon/event_log.h"
+#include "launcher/daemon/save_requests.h"
+#include "launcher/daemon/timer.h"
+#include "launcher/process/attempt.h"
+
+namespace ddplaunch {
+
+// This node's ranks, through all attempts. It does as the leader says, and decides nothing.
+class LocalRanks {
+ public:
+  using Tell = std::function<void(const proto::ClusterMessage&)>;
+
+  LocalRanks(const Attempt::Setting& setting, EventLog& events, Tell to_leader);
+
+  bool has_started() const { return attempt_ != nullptr; }
+  bool is_running() const { return is_running_; }
+  int attempt() const { return attempt_ ? attempt_->number() : 0; }
+  std::vector<proto::RankStatus> status() const;
+
+  void start(const proto::Start& start, FileDescriptor store);
+  void signal(const proto::Signal& signal) const;
+  // Passes on a signal that does not stop the job.
+  void notify(int signal) const;
+  void survey(const proto::Survey& survey);
+  void ask_to_save(const SaveRequests::Answer& answer);
+  // Ends whatever is left of the attempt.
+  void end();
+
+  // `first` is the child that a SIGCHLD has named, or 0.
+  void reap(pid_t first);
+
+ private:
+  void on_rank_changed(int rank, pid_t pid, int wait_status);
+  void warn_of_stopped_ranks();
+
+  Attempt::Setting setting_;
+  EventLog& events_;
+  Tell to_leader_;
+  std::shared_ptr<Attempt> attempt_;
+  bool is_running_ = false;
+  SaveRequests save_requests_;
+  Timer stop_notice_;
+  std::set<pid_t> newly_stopped_;
+};
+
+}  // namespace ddplaunch

@@ -1,0 +1,74 @@
+#pragma once
+
+#include <chrono>
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "common/network.h"
+#include "launcher/cluster/job_spec.h"
+#include "launcher/leader/hang_search.h"
+#include "launcher/leader/nodes.h"
+#include "launcher/net/gate.h"
+#include "launcher/supervisor/roster.h"
+#include "launcher/supervisor/supervisor.h"
+
+namespace ddplaunch {
+
+// Node 0's second job, and a lone node's: it gathers the nodes, and carries the Supervisor's
+// decisions to them all. It starts no process itself.
+class Leader {
+ public:
+  // `listener` has no socket in a job of one node. Ranks that outlast `deadline` count as a hang.
+  Leader(boost::asio::io_context& io, const JobSpec& job, Listener listener,
+         Nodes::Send to_own_node, std::optional<std::chrono::steady_clock::time_point> deadline);
+
+  void hear_own_node(const proto::ClusterMessage& message) { hear(0, message); }
+  // For rank 0 of the attempt that is starting.
+  FileDescriptor take_store() { return std::move(store_); }
+  void when_alone(std::function<void()> done) { nodes_.when_alone(std::move(done)); }
+
+ private:
+  enum class Stage : std::uint8_t { kGathering, kRunning, kFinished };
+
+  void admit(const LinkPtr& link, const proto::Join& join);
+  void lose(int member, const std::string& how);
+  void gather();
+  void consider_starting();
+  void tell_who_is_missing(std::chrono::milliseconds after);
+  void start_attempt();
+
+  void hear(int member, const proto::ClusterMessage& message);
+  void on_exit(int member, const RankExited& exit);
+  void handle(const Event& event);
+  void perform(const SignalRanks& action);
+  void perform(const AskToRegroup& action);
+  void perform(const StartTimer& action);
+  void perform(const Restart& action);
+  void perform(const Finish& action);
+  proto::Ending end_attempt();
+  void give_up(int code, const std::string& reason);
+  void finish(const proto::Ending& ending);
+
+  boost::asio::io_context& io_;
+  const JobSpec& job_;
+  const ClusterOptions& cluster_;
+  std::string address_;
+  Roster roster_;
+  Nodes nodes_;
+  Supervisor supervisor_;
+  HangSearch hangs_;
+  std::optional<Gate> gate_;
+  Stage stage_ = Stage::kGathering;
+  int attempts_ = 0;
+  FileDescriptor store_;
+  std::vector<std::string> said_;  // By each rank of a check.
+  Timer policy_timer_{io_};
+  Timer deadline_{io_};
+  Timer join_limit_{io_};
+  Timer last_call_{io_};
+  Timer reminder_{io_};
+};
+
+}  // namespace ddplaunch

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <boost/asio/awaitable.hpp>
+#include <boost/asio/ip/tcp.hpp>
+#include <boost/asio/steady_timer.hpp>
+#include <chrono>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "proto/cluster.h"
+
+namespace ddplaunch {
+
+// A connection between two launchers.
+class Link : public std::enable_shared_from_this<Link> {
+ public:
+  struct Listeners {
+    std::function<void(const proto::ClusterMessage&)> on_message;
+    std::function<void(const std::string& how)> on_lost;  // Once, and not after close().
+  };
+
+  // What came in place of a message.
+  enum class Silence : std::uint8_t { kClosed, kTimeout, kGarbage };
+  using Greeting = std::variant<Silence, proto::ClusterMessage>;
+
+  explicit Link(boost::asio::ip::tcp::socket socket);
+
+  // Never blocks.
+  void send(const proto::ClusterMessage& message);
+  // One of the first messages, from a peer that may be anybody. It must be short, and come soon.
+  boost::asio::awaitable<Greeting> receive_greeting();
+  // From then on. Sends heartbeats, and takes that long a silence for the peer's loss.
+  void run(std::chrono::milliseconds heartbeat_timeout, Listeners listeners);
+  void close();
+
+ private:
+  boost::asio::awaitable<Greeting> receive(std::size_t max_bytes);
+  static boost::asio::awaitable<void> read_all(std::shared_ptr<Link> self);
+  static boost::asio::awaitable<void> beat(std::shared_ptr<Link> self,
+                                           std::chrono::milliseconds timeout);
+  static boost::asio::awaitable<void> write_all(std::shared_ptr<Link> self);
+  void lose(const std::string& how);
+
+  boost::asio::ip::tcp::socket socket_;
+  std::string received_;
+  std::string unsent_;
+  bool is_writing_ = false;
+  int silent_beats_ = 0;
+  Listeners listeners_;
+};
+
+using LinkPtr = std::shared_ptr<Link>;
+
+// Null if it is another, or none.
+template <class Message>
+const Message* as(const Link::Greeting& greeting) {
+  return std::get_if<Message>(std::get_if<proto::ClusterMessage>(&greeting));
+}
+
+}  // namespace ddplaunch

@@ -1,0 +1,171 @@
+#include "launcher/net/meeting.h"
+
+#include <boost/asio/cancel_after.hpp>
+#include <future>
+#include <utility>
+
+#include "common/units.h"
+#include "launcher/net/proof.h"
+#include "launcher/net/tasks.h"
+
+namespace ddplaunch {
+namespace {
+
+using boost::asio::awaitable;
+using boost::asio::ip::tcp;
+
+constexpr std::chrono::seconds kTimeToConnect(3);
+constexpr std::chrono::seconds kFirstWordOfWaiting(2);
+constexpr std::chrono::seconds kBetweenWordsOfWaiting(30);
+
+class Meeting {
+ public:
+  Meeting(const ClusterOptions& cluster, proto::Join join, MeetingListeners listeners)
+      : cluster_(cluster), join_(std::move(join)), listeners_(std::move(listeners)) {}
+
+  static awaitable<void> hold(std::unique_ptr<Meeting> self) {
+    try {
+      co_await self->try_until_timeout();
+    } catch (const Error& error) {
+      self->listeners_.on_failure(error);
+    }
+  }
+
+ private:
+  awaitable<void> try_until_timeout() {
+    using Clock = std::chrono::steady_clock;
+    const auto start = Clock::now();
+    auto next_word = start + kFirstWordOfWaiting;
+    for (std::chrono::milliseconds pause(10);;
+         pause = std::min(2 * pause, std::chrono::milliseconds(500))) {
+      const bool is_done = co_await try_once();
+      if (is_done) co_return;
+      const std::string place = format_endpoint(cluster_.address, cluster_.ports[0]);
+      if (Clock::now() - start > cluster_.join_timeout) {
+        throw Error(kExitHang,
+                    "node 0 at {} was not found within {}: {}. Check that it was started, and the "
+                    "address and any firewall, or raise --join-timeout.",
+                    place, format_duration(cluster_.join_timeout), obstacle_);
+      }
+      if (Clock::now() > next_word) {
+        next_word = Clock::now() + kBetweenWordsOfWaiting;
+        listeners_.on_waiting(fmt::format("waiting for node 0 at {}: {}.", place, obstacle_));
+      }
+      co_await pause_for(pause);
+    }
+  }
+
+  awaitable<bool> try_once() {
+    const bool must_lead = cluster_.node_rank == 0;
+    const std::string host =
+        must_lead ? cluster_.local_address.value_or(cluster_.address) : cluster_.address;
+    // A name server may take long, and signals must be heard meanwhile.
+    auto lookup = std::async(std::launch::async, resolve, host);
+    while (lookup.wait_for(std::chrono::milliseconds(2)) != std::future_status::ready) {
+      co_await pause_for(std::chrono::milliseconds(10));
+    }
+    const std::vector<std::string> addresses = lookup.get();
+    obstacle_ = "that name has no address";  // Under Kubernetes, it gets one a little later.
+    if (addresses.empty()) co_return false;
+    if (cluster_.node_rank.value_or(0) == 0 && try_to_lead(addresses, must_lead)) co_return true;
+    for (const std::uint16_t port : cluster_.ports) {
+      for (const std::string& address : addresses) {
+        const bool has_joined =
+            co_await try_to_join({boost::asio::ip::make_address(address), port});
+        if (has_joined) co_return true;
+      }
+    }
+    co_return false;
+  }
+
+  // With ranks by arrival, the first launcher on that host to take the port is node 0.
+  bool try_to_lead(const std::vector<std::string>& addresses, bool must_lead) {
+    Listener listener;
+    for (const std::uint16_t port : cluster_.ports) {
+      for (const std::string& address : addresses) {
+        listener = try_to_listen(address, port);
+        if (listener.socket) {
+          listeners_.on_leading(std::move(listener));
+          return true;
+        }
+        is_port_taken_ = listener.error == std::errc::address_in_use;
+        if (is_port_taken_) break;
+      }
+    }
+    if (!must_lead) return false;
+    if (is_port_taken_) throw busy_port();
+    throw Error(kExitUsage,
+                "this is node 0, but {} cannot listen on {}: {}. Give --node-rank 0 only to the "
+                "host with that address. If the others reach it through another, name its own with "
+                "--local-addr.",
+                join_.host, format_endpoint(addresses[0], cluster_.ports[0]),
+                listener.error.message());
+  }
+
+  Error busy_port() const {
+    return Error(kExitLauncherFailed,
+                 "{} is in use: by another program or job, or by a second node 0. Give this job "
+                 "another port, and each node its own --node-rank.",
+                 format_endpoint(cluster_.address, cluster_.ports[0]));
+  }
+
+  awaitable<bool> try_to_join(tcp::endpoint place) {
+    tcp::socket socket(co_await boost::asio::this_coro::executor);
+    const auto [error] =
+        co_await socket.async_connect(place, boost::asio::cancel_after(kTimeToConnect, kWithError));
+    obstacle_ = error && error != boost::asio::error::operation_aborted ? error.message()
+                                                                        : "it does not answer";
+    if (error) co_return false;
+
+    const auto link = std::make_shared<Link>(std::move(socket));
+    const Link::Greeting first = co_await link->receive_greeting();
+    const auto* hello = as<proto::Hello>(first);
+    if (hello == nullptr) co_return pass_over(first);
+    join_.nonce = new_nonce();
+    const Proofs proofs(cluster_, hello->nonce, join_.nonce);
+    join_.proof = proofs.of_node;
+    link->send(join_);
+    const Link::Greeting second = co_await link->receive_greeting();
+    const std::string where = format_endpoint(cluster_.address, place.port());
+    if (const auto* refusal = as<proto::Refusal>(second)) {
+      obstacle_ = "another job is there";
+      if (refusal->is_for_another_job && cluster_.ports.size() > 1) co_return false;
+      throw Error(kExitUsage, "cannot join at {}: {}", where, refusal->reason);
+    }
+    const auto* welcome = as<proto::Welcome>(second);
+    if (welcome == nullptr) co_return false;
+    if (!is_same_proof(welcome->proof, proofs.of_leader)) {
+      throw Error(kExitUsage,
+                  "what answers at {} does not have the job's secret. Check the address.", where);
+    }
+    listeners_.on_joined(link);
+    co_return true;
+  }
+
+  // For something that has taken the connection, and is no launcher. Returns false.
+  bool pass_over(const Link::Greeting& greeting) {
+    const auto* silence = std::get_if<Link::Silence>(&greeting);
+    if (silence != nullptr && *silence == Link::Silence::kClosed)
+      return false;  // It may be starting.
+    obstacle_ = "what listens there is no ddplaunch";
+    const bool is_garbage = silence == nullptr || *silence == Link::Silence::kGarbage;
+    if (cluster_.ports.size() == 1 && (is_garbage || is_port_taken_)) throw busy_port();
+    return false;
+  }
+
+  const ClusterOptions& cluster_;
+  proto::Join join_;
+  MeetingListeners listeners_;
+  std::string obstacle_;
+  bool is_port_taken_ = false;
+};
+
+}  // namespace
+
+void meet(boost::asio::io_context& io, const ClusterOptions& cluster, proto::Join join,
+          MeetingListeners listeners) {
+  start_task(
+      io, Meeting::hold(std::make_unique<Meeting>(cluster, std::move(join), std::move(listeners))));
+}
+
+}  // namespace ddplaunch

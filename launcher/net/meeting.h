@@ -1,0 +1,26 @@
+#pragma once
+
+#include <boost/asio/io_context.hpp>
+#include <functional>
+#include <string>
+
+#include "common/error.h"
+#include "common/network.h"
+#include "launcher/cluster/cluster_options.h"
+#include "launcher/net/link.h"
+
+namespace ddplaunch {
+
+// One of the first three is called, once.
+struct MeetingListeners {
+  std::function<void(Listener)> on_leading;
+  std::function<void(LinkPtr)> on_joined;
+  std::function<void(const Error&)> on_failure;
+  std::function<void(const std::string&)> on_waiting;
+};
+
+// Makes this launcher node 0, or joins it, whenever that comes up.
+void meet(boost::asio::io_context& io, const ClusterOptions& cluster, proto::Join join,
+          MeetingListeners listeners);
+
+}  // namespace ddplaunch

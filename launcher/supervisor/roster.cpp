@@ -1,0 +1,106 @@
+#include "launcher/supervisor/roster.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <set>
+#include <utility>
+
+#include "launcher/cli/command_line.h"
+
+namespace ddplaunch {
+namespace {
+
+std::string first_few(std::vector<std::string> names) {
+  constexpr std::size_t kMaxNames = 12;
+  const std::size_t more = names.size() - std::min(names.size(), kMaxNames);
+  names.resize(names.size() - more);
+  return fmt::format("{}{}", fmt::join(names, ", "),
+                     more > 0 ? fmt::format(" and {} more", more) : "");
+}
+
+}  // namespace
+
+Roster::Roster(ClusterOptions options, proto::Join own) : options_(std::move(options)) {
+  add(std::move(own));
+}
+
+std::optional<std::string> Roster::obstacle(const proto::Join& join) const {
+  const proto::Join& own = members_.at(0).facts;
+  std::vector<std::string> differences;
+  for (const auto& [name, value] : own.settings) {
+    const auto theirs = join.settings.find(name);
+    if (theirs == join.settings.end() || theirs->second == value) continue;
+    differences.push_back(fmt::format("{} is {} on {} and {} on {}", name, theirs->second,
+                                      join.host, value, own.host));
+  }
+  if (!differences.empty()) {
+    return fmt::format("{}. Give every node the same.", fmt::join(differences, "; "));
+  }
+  if (join.ranks < 1 || join.ranks > kMaxRanksPerNode || join.node_rank.value_or(0) < 0) {
+    return fmt::format("{} asks for {} ranks, which no node can have.", join.host, join.ranks);
+  }
+  for (const auto& [number, member] : members_) {
+    if (!join.node_rank || member.facts.node_rank != join.node_rank) continue;
+    return fmt::format("{} and {} both have --node-rank {}. Give each node its own.",
+                       member.facts.host, join.host, *join.node_rank);
+  }
+  if (!is_full()) return std::nullopt;
+  return fmt::format("the job has its {} nodes already, so {} is one too many. See --nnodes.",
+                     options_.max_nodes, join.host);
+}
+
+int Roster::add(proto::Join join) {
+  members_.emplace(arrivals_, Member{std::move(join)});
+  return arrivals_++;
+}
+
+std::string Roster::who_is_missing() const {
+  const std::string count = fmt::format("{} of {}{} nodes ha{} joined", members_.size(),
+                                        options_.min_nodes < options_.max_nodes ? "at least " : "",
+                                        options_.min_nodes, members_.size() == 1 ? "s" : "ve");
+  std::vector<std::string> names;
+  if (!options_.node_rank) {
+    for (const auto& [number, member] : members_) names.push_back(member.facts.host);
+    return fmt::format("{}: {}.", count, first_few(names));
+  }
+  std::set<std::optional<int>> present;
+  for (const auto& [number, member] : members_) present.insert(member.facts.node_rank);
+  for (int node = 0; node < options_.max_nodes; ++node) {
+    if (present.contains(node)) continue;
+    const auto& hosts = options_.expected_hosts;
+    names.push_back(
+        fmt::format("node {}", node) +
+        (node < std::ssize(hosts) ? " on " + hosts[static_cast<std::size_t>(node)] : ""));
+  }
+  return fmt::format("{}. Missing: {}.", count, first_few(names));
+}
+
+int Roster::seat_all(int attempt, std::uint16_t store_port) {
+  std::vector<Member*> in_order;
+  int world_size = 0;
+  for (auto& [number, member] : members_) {
+    in_order.push_back(&member);
+    world_size += member.facts.ranks;
+  }
+  std::ranges::stable_sort(in_order, {},
+                           [](const Member* member) { return member->facts.node_rank; });
+  proto::Start next{.attempt = attempt,
+                    .nodes = static_cast<int>(members_.size()),
+                    .world_size = world_size,
+                    .store_port = store_port};
+  hosts_by_first_rank_.clear();
+  for (Member* member : in_order) {
+    member->seat = next;
+    hosts_by_first_rank_[next.first_rank] = member->facts.host;
+    ++next.node_rank;
+    next.first_rank += member->facts.ranks;
+  }
+  return world_size;
+}
+
+std::string Roster::host_of(int rank) const {
+  return std::prev(hosts_by_first_rank_.upper_bound(std::max(rank, 0)))->second;
+}
+
+}  // namespace ddplaunch

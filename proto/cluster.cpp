@@ -1,0 +1,73 @@
+#include "proto/cluster.h"
+
+#include <array>
+#include <boost/describe/enum.hpp>
+#include <boost/json/serialize.hpp>
+#include <boost/json/value_from.hpp>
+#include <boost/json/value_to.hpp>
+#include <boost/mp11/algorithm.hpp>
+
+#include "proto/described.h"
+#include "proto/json.h"
+
+namespace ddplaunch::proto {
+
+BOOST_DESCRIBE_ENUM(Order, kNone, kSaveAndRegroup, kSaveAndStop, kAbandon)
+BOOST_DESCRIBE_STRUCT(Progress, (), (calls, last_call, waiting, step, beats))
+BOOST_DESCRIBE_STRUCT(Hello, (), (nonce))
+BOOST_DESCRIBE_STRUCT(Join, (), (job, nonce, proof, host, ranks, node_rank, settings))
+BOOST_DESCRIBE_STRUCT(Welcome, (), (proof))
+BOOST_DESCRIBE_STRUCT(Refusal, (), (reason, is_for_another_job))
+BOOST_DESCRIBE_STRUCT(Heartbeat, (), ())
+BOOST_DESCRIBE_STRUCT(RankExited, (),
+                      (rank, code, signal, report, saves_on_stop, lost_a_peer, step, stderr_tail,
+                       crash_stack, progress, said))
+BOOST_DESCRIBE_STRUCT(StopRequested, (), (signal))
+BOOST_DESCRIBE_STRUCT(CannotStart, (), (code, reason))
+BOOST_DESCRIBE_STRUCT(Query, (), (id, wants_stacks))
+BOOST_DESCRIBE_STRUCT(SeenRank, (),
+                      (status, progress, output_is_blocked, stack, why_no_stack, said))
+BOOST_DESCRIBE_STRUCT(Sighting, (), (id, ranks))
+BOOST_DESCRIBE_STRUCT(Notice, (), (text))
+BOOST_DESCRIBE_STRUCT(Start, (), (attempt, node_rank, nodes, first_rank, world_size, store_port))
+BOOST_DESCRIBE_STRUCT(Signal, (), (signal, order))
+BOOST_DESCRIBE_STRUCT(Survey, (), (id, wants_stacks, only_of))
+BOOST_DESCRIBE_STRUCT(Ending, (), (exit_code, culprit, is_hang, headline, summary, restart, said))
+
+namespace {
+
+// In the order of ClusterMessage's alternatives.
+constexpr std::array<std::string_view, std::variant_size_v<ClusterMessage>> kClusterTypes{
+    "hello", "join",     "welcome", "refusal", "heartbeat", "rank_exited", "stop",  "cannot_start",
+    "query", "sighting", "notice",  "start",   "signal",    "survey",      "ending"};
+
+}  // namespace
+
+std::string encode_for_cluster(const ClusterMessage& message) {
+  return std::visit(
+      [&](const auto& typed) {
+        return json::serialize(json::object{{"version", kVersion},
+                                            {"type", kClusterTypes.at(message.index())},
+                                            {"body", json::value_from(typed)}}) +
+               '\n';
+      },
+      message);
+}
+
+std::optional<ClusterMessage> decode_from_cluster(std::string_view line) {
+  try {
+    const json::value fields = parse_json(line);
+    const auto* type =
+        std::ranges::find(kClusterTypes, std::string_view(fields.at("type").as_string()));
+    if (fields.at("version") != kVersion || type == kClusterTypes.end()) return std::nullopt;
+    return boost::mp11::mp_with_index<kClusterTypes.size()>(
+        type - kClusterTypes.begin(), [&](auto index) {
+          using Type = std::variant_alternative_t<index, ClusterMessage>;
+          return ClusterMessage(json::value_to<Type>(fields.at("body")));
+        });
+  } catch (const boost::system::system_error&) {
+    return std::nullopt;
+  }
+}
+
+}  // namespace ddplaunch::proto

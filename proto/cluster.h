@@ -1,0 +1,142 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+#include "proto/control.h"
+#include "proto/messages.h"
+#include "proto/progress.h"
+
+// What a job's launchers say to its leader, which is node 0's, and what it answers. Node 0 talks to
+// its own leader in the same words. Ranks are numbered across the job.
+namespace ddplaunch::proto {
+
+// The first four open a connection. They never change, so that any two releases can tell each other
+// that they differ.
+struct Hello {
+  std::string nonce;
+};
+
+struct Join {
+  std::string job{};
+  std::string nonce{};
+  std::string proof{};
+  std::string host{};
+  int ranks = 1;
+  std::optional<int> node_rank{};
+  std::map<std::string, std::string> settings{};  // What all nodes must have alike.
+};
+
+struct Welcome {
+  std::string proof;
+};
+
+struct Refusal {
+  std::string reason;
+  bool is_for_another_job = false;
+};
+
+struct Heartbeat {};
+
+// From a node.
+
+struct RankExited {
+  int rank = 0;
+  int code = 0;    // If it exited by itself.
+  int signal = 0;  // If a signal ended it.
+  std::optional<Failure> report{};
+  bool saves_on_stop = false;  // A trainer that has opened checkpoints.
+  bool lost_a_peer = false;    // By its report or its last words, it failed because another had.
+  std::optional<std::int64_t> step{};
+  std::string stderr_tail{};
+  std::string crash_stack{};
+  bool after_our_signal = false;  // The Supervisor sets this.
+  Progress progress{};
+  std::string said{};  // The lines of a check's messages.
+
+  bool failed() const { return code != 0 || signal != 0; }
+};
+
+// SIGKILL kills at once, and SIGPIPE means that nobody reads the output.
+struct StopRequested {
+  int signal = 0;
+};
+
+struct CannotStart {
+  int code = 0;
+  std::string reason;
+};
+
+// For the command line. The leader surveys all nodes, and sends a Sighting with this id.
+struct Query {
+  std::uint64_t id = 0;
+  bool wants_stacks = false;
+};
+
+struct SeenRank {
+  RankStatus status;
+  Progress progress{};
+  bool output_is_blocked = false;
+  // The rest only for a rank whose stack was asked for.
+  std::string stack{};
+  std::string why_no_stack{};
+  std::string said{};
+};
+
+struct Sighting {
+  std::uint64_t id = 0;
+  std::vector<SeenRank> ranks{};
+};
+
+// From the leader.
+
+struct Notice {
+  std::string text;
+};
+
+struct Start {
+  int attempt = 0;
+  int node_rank = 0;
+  int nodes = 1;
+  int first_rank = 0;
+  int world_size = 1;
+  std::uint16_t store_port = 0;
+};
+
+struct Signal {
+  int signal = 0;  // 0 gives only the order.
+  Order order = Order::kNone;
+};
+
+struct Survey {
+  std::uint64_t id = 0;
+  bool wants_stacks = false;
+  std::optional<int> only_of{};  // The one rank whose stack is wanted.
+};
+
+// How an attempt has ended, and with an exit code the job too.
+struct Ending {
+  std::optional<int> exit_code{};
+  std::optional<int> culprit{};
+  bool is_hang = false;
+  std::optional<std::string> headline{};
+  std::optional<std::string> summary{};
+  std::optional<std::string> restart{};  // Why there is one.
+  std::vector<std::string> said{};       // By each rank of a check.
+};
+
+using ClusterMessage =
+    std::variant<Hello, Join, Welcome, Refusal, Heartbeat, RankExited, StopRequested, CannotStart,
+                 Query, Sighting, Notice, Start, Signal, Survey, Ending>;
+
+// One line of JSON with its newline.
+std::string encode_for_cluster(const ClusterMessage& message);
+// Nothing if `line` is not a message.
+std::optional<ClusterMessage> decode_from_cluster(std::string_view line);
+
+}  // namespace ddplaunch::proto

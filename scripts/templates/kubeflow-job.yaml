@@ -1,0 +1,34 @@
+# Two pods under Kubeflow's training operator. NOT RUN ON A CLUSTER: only its variables have been tried.
+# The operator sets PET_NNODES, PET_NODE_RANK, PET_NPROC_PER_NODE, PET_MASTER_ADDR and PET_MASTER_PORT,
+# which ddplaunch reads as torchrun does. The RANK and WORLD_SIZE that it also sets are replaced.
+apiVersion: kubeflow.org/v1
+kind: PyTorchJob
+metadata:
+  name: train
+spec:
+  nprocPerNode: auto
+  pytorchReplicaSpecs:
+    Master:
+      replicas: 1
+      restartPolicy: OnFailure
+      template: &pod
+        spec:
+          terminationGracePeriodSeconds: 300
+          containers:
+            - name: pytorch # The operator looks for this name.
+              image: YOUR_IMAGE
+              command: [ddplaunch, --rdzv-id, train, --shutdown-timeout, 4m, /app/train.so]
+              resources:
+                limits: {nvidia.com/gpu: 8}
+              volumeMounts:
+                - {name: runs, mountPath: /runs}
+                - {name: shm, mountPath: /dev/shm} # For NCCL.
+          volumes:
+            - name: runs # For checkpoints. It must be ReadWriteMany.
+              persistentVolumeClaim: {claimName: runs}
+            - name: shm
+              emptyDir: {medium: Memory}
+    Worker:
+      replicas: 1
+      restartPolicy: OnFailure
+      template: *pod
