@@ -130,7 +130,7 @@ void ClusterFlags::settle(const Variables& environment) {
   }
   take_endpoint();
   // Inside a rank of ours or of mpirun's, Slurm's variables are about some outer process.
-  const bool is_nested = find_variable(environment, "DDPLAUNCH_JOB_ID") ||
+  const bool is_nested = find_variable(environment, kJobIdVariable) ||
                          find_variable(environment, "OMPI_COMM_WORLD_SIZE");
   if (const auto task = is_nested ? std::nullopt : find_slurm_task(environment))
     take_from_slurm(*task);
@@ -171,12 +171,11 @@ void ClusterFlags::take_from_slurm(const SlurmTask& task) {
   }
   if (task.tasks > std::ssize(task.hosts)) {
     if (line_.nproc.mode != RankCount::kUnstated && line_.nproc.ranks != 1) {
-      throw Error(
-          kExitUsage,
-          "--nproc asks each launcher for several ranks, but srun has started {} launchers "
-          "on this node (SLURM_STEP_TASKS_PER_NODE). Leave --nproc out for one rank a task, "
-          "or give srun --ntasks-per-node=1.",
-          task.local_tasks);
+      throw Error(kExitUsage,
+                  "--nproc asks each launcher for several ranks, but srun has started {} launchers "
+                  "on {} node{} (SLURM_STEP_NUM_TASKS). Leave --nproc out for one rank a task, "
+                  "or give srun --ntasks-per-node=1.",
+                  task.tasks, task.hosts.size(), task.hosts.size() == 1 ? "" : "s");
     }
     line_.nproc = {.mode = RankCount::kExactly, .ranks = 1};
     cluster_.host_task = task.local_task;

@@ -37,7 +37,7 @@ Variables rank_variables(const JobSpec& job, int rank, const proto::Start& start
                       {"TORCHELASTIC_RUN_ID", job.run_id()},
                       {kErrorFileVariable, error_file},
                       {kLocalAddressVariable, line.cluster.local_address.value_or("")},
-                      {"DDPLAUNCH_JOB_ID", job.id}};
+                      {kJobIdVariable, job.id}};
   // A trainer finds its GPU without the pretence.
   write_rank_info({.rank = global_rank,
                    .world_size = start.world_size,

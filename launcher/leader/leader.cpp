@@ -113,10 +113,9 @@ void Leader::consider_starting() {
 void Leader::tell_who_is_missing(std::chrono::milliseconds after) {
   reminder_.start(after, [this] {
     std::string text = "waiting: " + roster_.who_is_missing();
-    if (is_loopback(address_) && address_ != cluster_.address && cluster_.address != "localhost") {
-      text += fmt::format(
-          " On node 0, {} stands for {}, which no other host can reach. Give its address instead.",
-          cluster_.address, address_);
+    if (is_loopback(address_)) {
+      text += fmt::format(" Node 0 listens on {}{}, which no other host can reach.", address_,
+                          address_ == cluster_.address ? "" : " for " + cluster_.address);
     }
     nodes_.send_to_all(proto::Notice{text});
     tell_who_is_missing(std::chrono::seconds(30));

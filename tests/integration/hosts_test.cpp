@@ -56,7 +56,8 @@ TEST_F(Hosts, TheAddressThatWasGivenIsTheOneAdvertised) {
   expect_both(first, second, 1, {"root cause: rank 1 on host2"});
   expect_refusal(start(1, node("0")).finish(), 2,
                  {"this is node 0, but host1 cannot listen on 10.9.0.10:29500"});
-  start(0, {"--nnodes=2", "--master-addr=misnamed", "true"}).await("misnamed stands for 127.0.1.1");
+  start(0, {"--nnodes=2", "--master-addr=misnamed", "true"})
+      .await("listens on 127.0.1.1 for misnamed");
   start(0, {"--nnodes=2", "--master-addr=unknown.invalid", "true"})
       .await("that name has no address");
   Job named(on_host(0, ddplaunch_with(shell_ranks(1, "echo at $MASTER_ADDR",

@@ -97,7 +97,12 @@ std::optional<std::string> Rendezvous::own_address() const {
   if (find_variable(environment, "GLOO_SOCKET_IFNAME")) return std::nullopt;
   if (auto given = find_variable(environment, kLocalAddressVariable)) return given;
   for (const std::string& address : resolve(info_.master_addr)) {
-    if (auto own = own_address_towards(address)) return own;
+    auto own = own_address_towards(address);
+    // Under another launcher, MASTER_ADDR may be localhost here and a real address elsewhere.
+    const bool is_out_of_reach = is_loopback(address) &&
+                                 info_.local_world_size < info_.world_size &&
+                                 !find_variable(environment, kJobIdVariable);
+    if (own && !is_out_of_reach) return own;
   }
   return std::nullopt;
 }
