@@ -75,8 +75,9 @@ std::optional<std::string> own_address_towards(const std::string& address) {
 
 Listener try_to_listen(const std::string& address, std::uint16_t port) {
   const Addresses place = look_up(address, port, AI_NUMERICHOST);
-  if (!place)
+  if (!place) {
     return {.socket = {}, .error = std::make_error_code(std::errc::address_not_available)};
+  }
   FileDescriptor listener(socket(place->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0));
   const int reuse = 1;
   if (!listener ||
@@ -106,8 +107,9 @@ std::vector<std::uint16_t> ports_of_job(const std::string& name) {
   std::seed_seq(name.begin(), name.end()).generate(numbers.begin(), numbers.end());
   std::vector<std::uint16_t> ports;
   ports.reserve(numbers.size());
-  for (const auto number : numbers)
+  for (const auto number : numbers) {
     ports.push_back(static_cast<std::uint16_t>(kFirst + number % kCount));
+  }
   return ports;
 }
 

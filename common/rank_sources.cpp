@@ -119,8 +119,9 @@ class RankReader {
                   source_.size, info.world_size, source_.local_size, info.local_world_size);
     }
     info.master_port = info.job.empty() ? kUsualPort : ports_of_job(info.job)[0];
-    if (has("MASTER_PORT"))
+    if (has("MASTER_PORT")) {
       info.master_port = static_cast<std::uint16_t>(number("MASTER_PORT", 1, 65535));
+    }
     return info;
   }
 

@@ -126,8 +126,9 @@ void fit(ddplaunch::Context& ctx, nn::Sequential& net, const Flags& flags) {
       ctx.step();
     }
     const double score = accuracy(ctx, net, validation);
-    if (ctx.is_main())
+    if (ctx.is_main()) {
       std::cout << "epoch " << epoch + 1 << "  validation accuracy " << score << '\n';
+    }
     const bool is_best = checkpoints.save_if_best(score, ddplaunch::Best::kMax);
     epochs_since_best = is_best ? 0 : epochs_since_best + 1;
   }

@@ -132,8 +132,9 @@ void ClusterFlags::settle(const Variables& environment) {
   // Inside a rank of ours or of mpirun's, Slurm's variables are about some outer process.
   const bool is_nested = find_variable(environment, kJobIdVariable) ||
                          find_variable(environment, "OMPI_COMM_WORLD_SIZE");
-  if (const auto task = is_nested ? std::nullopt : find_slurm_task(environment))
+  if (const auto task = is_nested ? std::nullopt : find_slurm_task(environment)) {
     take_from_slurm(*task);
+  }
   if (cluster_.node_rank.value_or(0) >= cluster_.max_nodes) {
     throw Error(kExitUsage, "--node-rank is {}, but {}, and nodes count from 0.",
                 cluster_.node_rank.value_or(0), nodes_given_.value_or("--nnodes is 1"));
@@ -206,8 +207,9 @@ void ClusterFlags::settle_several_nodes(const Variables& environment) {
                 nodes_given_.value_or("there are several nodes"));
   }
   cluster_.address = host_.value_or("");
-  if (cluster_.ports.empty())
+  if (cluster_.ports.empty()) {
     cluster_.ports = {port_.value_or(endpoint_ ? kRendezvousPort : kStaticPort)};
+  }
   if (!is_static_) cluster_.node_rank.reset();  // As in torchrun.
   if (!line_.naming.run_id) line_.naming.run_id = cluster_.job;
   cluster_.job = line_.naming.run_id.value_or("");
@@ -226,8 +228,9 @@ void ClusterFlags::take_rendezvous_conf() {
     const std::string key = entry.substr(0, entry.find('='));
     const std::string value = entry.substr(entry.find('=') + 1);
     const std::string source = fmt::format("{} in --rdzv-conf", key);
-    if (key == "join_timeout" || key == "timeout")
+    if (key == "join_timeout" || key == "timeout") {
       cluster_.join_timeout = parse_duration(value, source);
+    }
     if (key == "last_call_timeout") cluster_.last_call = parse_duration_or_zero(value, source);
   }
 }

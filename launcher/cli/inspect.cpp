@@ -57,8 +57,9 @@ Finding examine(const std::filesystem::path& checkpoint) {
 
 std::string finding_as_row(const Finding& finding) {
   const std::string state = finding.integrity + (finding.problem ? ": " + *finding.problem : "");
-  if (!finding.manifest)
+  if (!finding.manifest) {
     return fmt::format(kCheckpointRow, finding.name, "-", "-", "-", "-", state);
+  }
   const proto::Manifest& manifest = *finding.manifest;
   return fmt::format(kCheckpointRow, finding.name, manifest.step, manifest.world_size,
                      format_bytes(finding.bytes), local_time(manifest.time),

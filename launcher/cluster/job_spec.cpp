@@ -61,8 +61,9 @@ Variables rank_variables(const JobSpec& job, int rank, const proto::Start& start
   // Has Python print its stack when it crashes.
   if (!is_trainer) unless_set("PYTHONFAULTHANDLER", "1");
   // NCCL would listen on an outside interface, which a job on one node has no use for.
-  if (plan.settings.device == DeviceKind::kCuda && start.nodes == 1)
+  if (plan.settings.device == DeviceKind::kCuda && start.nodes == 1) {
     unless_set("NCCL_SOCKET_IFNAME", "lo");
+  }
   return variables;
 }
 

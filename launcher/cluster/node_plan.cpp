@@ -89,7 +89,7 @@ void keep_to_own_task(const ClusterOptions& cluster, const GpuOffer& offer, Sett
   const int each = settings.gpus_per_rank;
   if (cluster.host_tasks == 1 || (settings.devices.empty() && offer.count() == each)) return;
   const std::vector<int> all = gpus_to_take(settings.devices, offer);
-  if (std::ssize(all) < cluster.host_tasks * each) {
+  if (std::ssize(all) / each < cluster.host_tasks) {
     throw Error(kExitUsage,
                 "srun has started {} tasks on this node, but there are {} for them. Start fewer, "
                 "or ask Slurm for more GPUs.",

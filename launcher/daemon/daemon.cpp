@@ -161,8 +161,9 @@ class Daemon {
     status_.summary = summary;
     status_.exit_code = ending.exit_code;
     events_.add("job_ended", {{"exit_code", ending.exit_code.value_or(0)}});
-    if (status_.detached && setting_.directory != nullptr)
+    if (status_.detached && setting_.directory != nullptr) {
       setting_.directory->save_status(own_status());
+    }
     for (const auto& [id, answer] : std::exchange(queries_, {})) answer({});
     const auto write_and_close = [this] {
       if (is_impatient_) last_write_.start(kLastWrite, [this] { close(); });
@@ -214,8 +215,9 @@ class Daemon {
     // Only a reader that has gone leaves the rest of the output as it would have been.
     if (signal != SIGPIPE) is_impatient_ = true;
     if (ending_.exit_code) {
-      if (is_impatient_ && !last_write_.is_running())
+      if (is_impatient_ && !last_write_.is_running()) {
         last_write_.start(kLastWrite, [this] { close(); });
+      }
     } else if (!leader_ && !ranks_.has_started()) {
       leave(signal);  // The job has not counted on this node yet.
     } else {

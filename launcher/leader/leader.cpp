@@ -136,8 +136,9 @@ void Leader::start_attempt() {
   supervisor_.set_ranks(world_size);
   said_.assign(job_.line.check ? static_cast<std::size_t>(world_size) : 0, "");
   stage_ = Stage::kRunning;
-  for (const auto& [number, member] : roster_.members())
+  for (const auto& [number, member] : roster_.members()) {
     nodes_.send(number, member.seat.value_or(proto::Start()));
+  }
   hangs_.begin();
 }
 

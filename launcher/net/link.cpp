@@ -32,8 +32,9 @@ Link::Link(boost::asio::ip::tcp::socket socket) : socket_(std::move(socket)) {
 void Link::send(const proto::ClusterMessage& message) {
   if (!socket_.is_open()) return;
   unsent_ += encode_for_cluster(message);
-  if (!std::exchange(is_writing_, true))
+  if (!std::exchange(is_writing_, true)) {
     start_task(socket_.get_executor(), write_all(shared_from_this()));
+  }
 }
 
 awaitable<void> Link::write_all(std::shared_ptr<Link> self) {

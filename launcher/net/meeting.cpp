@@ -145,8 +145,9 @@ class Meeting {
   // For something that has taken the connection, and is no launcher. Returns false.
   bool pass_over(const Link::Greeting& greeting) {
     const auto* silence = std::get_if<Link::Silence>(&greeting);
-    if (silence != nullptr && *silence == Link::Silence::kClosed)
+    if (silence != nullptr && *silence == Link::Silence::kClosed) {
       return false;  // It may be starting.
+    }
     obstacle_ = "what listens there is no ddplaunch";
     const bool is_garbage = silence == nullptr || *silence == Link::Silence::kGarbage;
     if (cluster_.ports.size() == 1 && (is_garbage || is_port_taken_)) throw busy_port();

@@ -56,11 +56,11 @@ fs::path LogLayout::create_error_file_path(int attempt, int rank) const {
   return directory / "error.json";
 }
 
-std::string LogLayout::prefix(int rank, int global_rank) const {
+std::string LogLayout::prefix(int local_rank, int rank) const {
   std::string text =
       options_.prefix_template.empty() ? "[${role_name}${local_rank}]:" : options_.prefix_template;
-  const Variables macros{{"rank", std::to_string(global_rank)},
-                         {"local_rank", std::to_string(rank)},
+  const Variables macros{{"rank", std::to_string(rank)},
+                         {"local_rank", std::to_string(local_rank)},
                          {"role_name", role_},
                          {"hostname", host_name()}};
   for (const auto& [name, value] : macros) {
@@ -70,16 +70,16 @@ std::string LogLayout::prefix(int rank, int global_rank) const {
   return text;
 }
 
-Route LogLayout::route(int attempt, int rank, int global_rank, Channel channel) const {
-  const bool is_shown = options_.shown_ranks.empty() || options_.shown_ranks.contains(rank);
-  const bool tee = options_.tee.has(rank, channel);
-  const bool redirect = options_.redirects.has(rank, channel);
+Route LogLayout::route(int attempt, int local_rank, int rank, Channel channel) const {
+  const bool is_shown = options_.shown_ranks.empty() || options_.shown_ranks.contains(local_rank);
+  const bool tee = options_.tee.has(local_rank, channel);
+  const bool redirect = options_.redirects.has(local_rank, channel);
   const std::string name = channel == kStdout ? "stdout.log" : "stderr.log";
 
   Route route{.to_console = is_shown && (tee || !redirect)};
-  if (tee || redirect) route.file = attempt_directory(attempt) / std::to_string(rank) / name;
+  if (tee || redirect) route.file = attempt_directory(attempt) / std::to_string(local_rank) / name;
   if (tee && is_shown) {
-    route.prefix = prefix(rank, global_rank);
+    route.prefix = prefix(local_rank, rank);
     route.needles = options_.needles.at(channel);
     route.filtered_file = attempt_directory(attempt) / ("filtered_" + name);
   }

@@ -34,11 +34,11 @@ class LogLayout {
   std::filesystem::path create_error_file_path(int attempt, int rank) const;
 
   // Files and flags go by the local rank.
-  Route route(int attempt, int rank, int global_rank, Channel channel) const;
+  Route route(int attempt, int local_rank, int rank, Channel channel) const;
 
  private:
   std::filesystem::path attempt_directory(int attempt) const;
-  std::string prefix(int rank, int global_rank) const;
+  std::string prefix(int local_rank, int rank) const;
 
   LogOptions options_;
   std::string role_;

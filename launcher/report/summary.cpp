@@ -201,8 +201,9 @@ std::optional<std::string> summarize(const Outcome& outcome, const std::string& 
         format_duration(outcome.hang->timeout));
     text += section("stack", outcome.hang->stack, kStackLines);
   }
-  if (outcome.hang || (outcome.blamed && outcome.blamed->lost_a_peer))
+  if (outcome.hang || (outcome.blamed && outcome.blamed->lost_a_peer)) {
     text += calls_that_differ(outcome);
+  }
   if (const RankExited* own = exit_of(outcome, *culprit)) text += evidence(*own);
   if (outcome.blamed && outcome.blamed->rank != *culprit) text += evidence(*outcome.blamed);
   return text + fate_of_the_others(outcome, *culprit);

@@ -154,7 +154,8 @@ def measure_nodes(contenders: Contenders, rounds: int) -> None:
     )
     print_row(
         "Node 0's CPU time at 16, 64 and 256",
-        f"{cpu[0]:.0f}, {cpu[1]:.0f} and {cpu[2]:.0f} ms: {low:.2f} and then {high:.2f} ms more a node",
+        f"{cpu[0]:.0f}, {cpu[1]:.0f} and {cpu[2]:.0f} ms: "
+        f"{low:.2f} and then {high:.2f} ms more a node",
         "linear",
     )
     print_row(

@@ -42,8 +42,9 @@ class Wire {
   std::string line() const {
     std::string text;
     errno = 0;
-    for (char next = 0; !text.ends_with('\n') && recv(socket_.get(), &next, 1, 0) == 1;)
+    for (char next = 0; !text.ends_with('\n') && recv(socket_.get(), &next, 1, 0) == 1;) {
       text += next;
+    }
     if (errno == EAGAIN) throw std::runtime_error("the launcher neither answers nor hangs up");
     return text;
   }

@@ -36,7 +36,7 @@ class Launchers {
 };
 
 // Both must end with `code`, and say all of `parts`.
-inline void expect_both(Job& first, Job& second, int code, const std::vector<std::string>& parts) {
-  expect_ending(first.finish(), code, parts);
-  expect_ending(second.finish(), code, parts);
+inline void expect_both(Job& one, Job& other, int code, const std::vector<std::string>& parts) {
+  expect_ending(one.finish(), code, parts);
+  expect_ending(other.finish(), code, parts);
 }

@@ -44,8 +44,9 @@ TEST_F(OpenMpi, EachRankRestoresAndTestsOnItsOwnDevice) {
                               {"LD_LIBRARY_PATH", built("tests/rig")},
                               {"DDPLAUNCH_STRICT_PLACEMENT", "1"}});
   expect_ending(result, 0, {"after step 21"});
-  for (int rank = 0; rank < 4; ++rank)
+  for (int rank = 0; rank < 4; ++rank) {
     expect_ending(result, 0, {fmt::format("rank {0} tested on sim:{0}", rank)});
+  }
 }
 
 TEST_F(OpenMpi, TheInnermostLauncherWins) {

@@ -19,7 +19,7 @@ class Preemption : public testing::Test {
  protected:
   // Returns when every rank has its checkpoints open.
   Job& start(int ranks, const Words& wishes = {kEndless}, const Words& flags = {}) {
-    job_.emplace(ddplaunch_with(run_.arguments(ranks, wishes, flags)), variables_);
+    job_ = std::make_unique<Job>(ddplaunch_with(run_.arguments(ranks, wishes, flags)), variables_);
     job_->await("is process", ranks);
     return *job_;
   }
@@ -39,7 +39,7 @@ class Preemption : public testing::Test {
   ResumableRun run_;
   ScratchDir state_;
   ddplaunch::Variables variables_{{"DDPLAUNCH_STATE_DIR", state_.path()}};
-  std::optional<Job> job_;
+  std::unique_ptr<Job> job_;
 };
 
 TEST_F(Preemption, EachSignalThatStopsAJobSavesIt) {

@@ -48,7 +48,11 @@ class PythonWeights(unittest.TestCase):
         self.net = Net()
 
     def pass_on(self, path: Path, prefix: str = "") -> subprocess.CompletedProcess[str]:
-        job = [BUILD_DIR / "bin/ddplaunch", "--device=cpu", BUILD_DIR / "tests/scenarios.so"]
+        job: list[str | Path] = [
+            BUILD_DIR / "bin/ddplaunch",
+            "--device=cpu",
+            BUILD_DIR / "tests/scenarios.so",
+        ]
         command: list[str | Path] = [*job, "pass_weights_on", path, self.exported, prefix]
         return subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
 

@@ -15,9 +15,10 @@ class Slurm : public PrivateNetwork {
     PrivateNetwork::SetUp();
     if (!is_ready()) return;
     name_hosts("127.0.0.1 node09 node10 " + ddplaunch::host_name() + '\n');
+    const std::string script = DDPLAUNCH_SOURCE_DIR "/tests/support/slurm.sh";
     // In a namespace of processes too, so that the kernel ends all that Slurm has started.
-    daemons_.emplace(Words{"unshare", "--pid", "--fork", "--kill-child", "--mount-proc",
-                           DDPLAUNCH_SOURCE_DIR "/tests/support/slurm.sh", scratch_.path()});
+    daemons_.emplace(Words{"unshare", "--pid", "--fork", "--kill-child", "--mount-proc", script,
+                           scratch_.path()});
     daemons_->await("ready");
   }
 

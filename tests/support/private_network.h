@@ -15,7 +15,7 @@ class PrivateNetwork : public testing::Test {
 
   explicit PrivateNetwork(Words programs_needed = {}) : programs_(std::move(programs_needed)) {}
   void SetUp() override;
-  bool is_ready() const { return !IsSkipped() && !HasFailure(); }
+  static bool is_ready() { return !IsSkipped() && !HasFailure(); }
 
   // Throws with the output if it fails.
   static std::string run(const Words& command);

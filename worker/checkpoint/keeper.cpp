@@ -22,8 +22,9 @@ constexpr std::size_t kTokenChars = 16;
 void create_lastingly(const fs::path& directory) {
   std::error_code error;
   fs::path existing = directory;
-  while (!exists(existing, error) && existing.has_relative_path())
+  while (!exists(existing, error) && existing.has_relative_path()) {
     existing = existing.parent_path();
+  }
   create_directories(directory, error);
   if (error) {
     throw Error(kExitUsage, "cannot create {} for checkpoints: {}. Choose another directory.",

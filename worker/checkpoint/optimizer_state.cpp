@@ -145,6 +145,7 @@ class OptimizerState final : public State {
 
   void plan_state(Restoration& restoration, const std::string& prefix,
                   const at::Tensor& parameter) const {
+    // NOLINTNEXTLINE(misc-const-correctness): the optimizer's keys are not const.
     void* address = parameter.unsafeGetTensorImpl();
     const auto example = kind_.new_state();
     const OptimizerFields fields = kind_.state(*example);

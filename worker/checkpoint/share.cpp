@@ -40,7 +40,8 @@ void divide(std::vector<const Entry*> entries, const Group& group, Share& share)
                            [](const Entry* entry) { return entry->tensor.nbytes(); });
   std::vector<std::size_t> loads(static_cast<std::size_t>(group.size()));
   for (const Entry* entry : entries) {
-    const auto least = std::min_element(loads.rbegin(), loads.rend());  // Rank 0 has the rest too.
+    const auto least =
+        std::ranges::min_element(loads.rbegin(), loads.rend());  // Rank 0 has the rest too.
     *least += entry->tensor.nbytes();
     if (loads.rend() - least - 1 == group.rank()) share.shared[entry->key] = entry->tensor;
   }
@@ -52,11 +53,13 @@ Share share_out(const Contents& contents, const Group& group, const DataParallel
   TensorSet equal;
   TensorSet local;
   for (const Replica& replica : parallel.replicas()) {
-    for (const auto& buffer : replica.local_buffers())
+    for (const auto& buffer : replica.local_buffers()) {
       local.insert(buffer.tensor.unsafeGetTensorImpl());
+    }
     if (!replica.checks_drift()) continue;
-    for (const auto& weight : replica.parameters())
+    for (const auto& weight : replica.parameters()) {
       equal.insert(weight.tensor().unsafeGetTensorImpl());
+    }
   }
 
   Share share;

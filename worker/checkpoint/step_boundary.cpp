@@ -92,8 +92,9 @@ void StepBoundary::on_step(std::int64_t step) {
   const bool saves = save_where_due(step, stops || votes[kAsksToSave] > 0, votes[kDueByTime]);
   if (!stops) return;
   wait_for_writes();
-  if (is_last && group_.rank() == 0)
+  if (is_last && group_.rank() == 0) {
     log_info(fmt::format("step {} is the last by --max-steps.", step));
+  }
   if (is_last) stop(kExitSuccess);
   stop(saves ? kExitRunAgain : kExitSignalBase + SIGTERM);
 }

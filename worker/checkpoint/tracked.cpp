@@ -57,8 +57,9 @@ std::unordered_map<const c10::TensorImpl*, std::string> Tracked::parameter_keys(
     bool per_rank) const {
   Entries entries;
   for (const Item& item : items_) {
-    if (item.holds_parameters && (per_rank || !item.per_rank))
+    if (item.holds_parameters && (per_rank || !item.per_rank)) {
       item.state->collect(item.name, entries);
+    }
   }
   // Of a tensor's keys the least counts, so that the order of the calls to track does not.
   std::ranges::sort(entries, {}, &Entry::key);

@@ -270,8 +270,9 @@ class Machine {
   Id pop() { return pop(1)[0]; }
 
   std::vector<Id> pop_to_mark() {
-    if (marks_.empty() || marks_.back() > stack_.size())
+    if (marks_.empty() || marks_.back() > stack_.size()) {
       throw malformed("a list that has no start");
+    }
     const std::size_t count = stack_.size() - marks_.back();
     marks_.pop_back();
     return pop(count);

@@ -15,8 +15,16 @@ constexpr std::size_t kBytesOfAVisit = 32;
 constexpr std::size_t kMaxStorageKeyBytes = 64;
 
 // The places in the arguments of torch._utils._rebuild_tensor_v2 and _v3, and in a storage's id.
-enum TensorArgument : std::uint8_t { kStorage, kOffset, kShape, kStrides, kDtypeOfV3 = 6 };
-enum StorageField : std::uint8_t { kTag, kClass, kKey, kViewOfAnother = 5 };
+enum TensorArgument : std::uint8_t {
+  kStorage,
+  kOffset,
+  kShape,
+  kStrides,
+  kRequiresGrad,
+  kHooks,
+  kDtypeOfV3
+};
+enum StorageField : std::uint8_t { kTag, kClass, kKey, kDevice, kCount, kViewOfAnother };
 
 const Dtype* dtype_of_storage(const Node& type) {
   if (type.text == "UntypedStorage") return find_dtype(&Dtype::in_python, "uint8");

@@ -143,8 +143,9 @@ std::vector<std::int64_t> DataParallel::vote(Pass& pass) {
   const auto rider_start = std::ssize(ballot);
   if (rider_.cast) std::ranges::copy(rider_.cast(), std::back_inserter(ballot));
   all_reduce(group_, ballot, Op::kSum, "ctx.backward's vote");
-  if (rider_.cast)
+  if (rider_.cast) {
     std::copy(ballot.begin() + rider_start, ballot.end(), rider_.tally.emplace().begin());
+  }
   if (ballot[kCallsDigest] != calls * group_.size()) {
     throw Error(
         "the ranks are out of step: since the last backward, those of two nodes have made "

@@ -47,8 +47,9 @@ std::vector<std::string> likely_prefixes(const std::vector<std::string>& names,
   int most = 0;
   for (const std::string_view key : keys) {
     for (std::size_t cut = 0; cut < key.size(); ++cut) {
-      if ((key[cut] != '.' && key[cut] != '/') || !own_names.contains(key.substr(cut + 1)))
+      if ((key[cut] != '.' && key[cut] != '/') || !own_names.contains(key.substr(cut + 1))) {
         continue;
+      }
       most = std::max(most, ++votes[std::string(key.substr(0, cut + 1))]);
     }
   }

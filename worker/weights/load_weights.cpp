@@ -93,8 +93,9 @@ class Fitting {
     }
     if (misfits.size() > misfits_before) return;
     for (std::size_t other = 1; other < keys.size(); ++other) {
-      if (bits_of(keys[0], own.scalar_type()).equal(bits_of(keys[other], own.scalar_type())))
+      if (bits_of(keys[0], own.scalar_type()).equal(bits_of(keys[other], own.scalar_type()))) {
         continue;
+      }
       misfits.push_back(fmt::format("'{}' and '{}' differ in the file, but are tied in the module",
                                     keys[0], keys[other]));
     }

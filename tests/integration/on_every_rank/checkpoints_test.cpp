@@ -30,7 +30,8 @@ class Checkpoints : public testing::Test {
   ddplaunch::Checkpoints& reopen() {
     if (handle_) handle_->wait();
     handle_.reset();
-    return handle_.emplace(ctx().checkpoints(dir_.path()));
+    handle_ = std::make_unique<ddplaunch::Checkpoints>(ctx().checkpoints(dir_.path()));
+    return *handle_;
   }
 
   void TearDown() override {
@@ -74,7 +75,7 @@ class Checkpoints : public testing::Test {
   }
 
   SharedDir dir_;
-  std::optional<ddplaunch::Checkpoints> handle_;
+  std::unique_ptr<ddplaunch::Checkpoints> handle_;
 };
 
 TEST_F(Checkpoints, EveryKnownOptimizerResumesWithItsOptions) {
@@ -258,8 +259,9 @@ TEST_F(Checkpoints, WhatCannotBeSavedIsRefusedAtOnce) {
   torch::nn::Linear null = nullptr;
   EXPECT_THAT(refusal("null", null), HasSubstr("null"));
   EXPECT_THAT(refusal("net", net), HasSubstr("taken"));
-  for (const char* name : {"", "a/b", "ddplaunch"})
+  for (const char* name : {"", "a/b", "ddplaunch"}) {
     EXPECT_THAT(refusal(name, net), HasSubstr("a name is"));
+  }
   EXPECT_THAT(error_from([&] { std::ignore = ctx().checkpoints(dir_.path(), {.keep = 0}); }),
               HasSubstr("keep at least 1"));
   EXPECT_THAT(error_from([&] { ctx().checkpoints(dir_.path(), {.read_only = true}).save(); }),
@@ -406,8 +408,9 @@ TEST_F(Checkpoints, TheDataMayChangeOnlyBetweenEpochs) {
   EXPECT_THAT(error_from([&] { reopen().track("loader", grown).restore(); }),
               HasSubstr("amid an epoch of 6 samples in the checkpoint, and has 9"));
   reopen().track("loader", loader).restore();
-  for ([[maybe_unused]] const auto& batch : loader)
+  for ([[maybe_unused]] const auto& batch : loader) {
     ADD_FAILURE() << "That epoch had no batch left.";
+  }
   handle_->save();
   reopen().track("loader", grown).restore();
   EXPECT_EQ(*grown.epochs(5).begin(), 1);

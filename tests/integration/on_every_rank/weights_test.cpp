@@ -66,9 +66,10 @@ TEST_F(Weights, ComeFromLibTorchsOwnFiles) {
   torch::save(source_, archive);
   expect_loaded(archive);
 
-  c10::Dict<std::string, torch::Tensor> named;
-  for (const auto& item : source_->named_parameters())
+  const c10::Dict<std::string, torch::Tensor> named;
+  for (const auto& item : source_->named_parameters()) {
     named.insert("module." + item.key(), item.value());
+  }
   const auto pickled = torch::pickle_save(named);
   expect_loaded(dir_.write("dict.pt", {pickled.begin(), pickled.end()}));
 }
