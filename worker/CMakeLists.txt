@@ -48,6 +48,7 @@ add_library(ddplaunch_runtime OBJECT
   checkpoint/writer.cpp
   comm/claim.cpp
   comm/collectives.cpp
+  comm/doubling.cpp
   comm/fresh_prefix.cpp
   comm/gloo.cpp
   comm/group.cpp

@@ -8,6 +8,7 @@
 #include <sstream>
 #include <torch/csrc/distributed/c10d/comm.hpp>
 
+#include "worker/comm/doubling.h"
 #include "worker/device/device.h"
 
 namespace ddplaunch {
@@ -203,7 +204,13 @@ void broadcast_from_main(const Group& group, const Tensors& tensors) {
 }
 
 void all_reduce(const Group& group, std::vector<std::int64_t>& numbers, Op op, const char* caller) {
-  reduce_packed(group, tensor_over(numbers.data(), numbers.size()), op, caller);
+  const at::Tensor values = tensor_over(numbers.data(), numbers.size());
+  if (group.has_shared_memory() || numbers.empty()) {
+    reduce_packed(group, values, op, caller);
+    return;
+  }
+  group.communicate(describe_call(caller, values),
+                    [&] { all_reduce_by_doubling(*group.for_tensors_on(c10::kCPU), values, op); });
 }
 
 void all_reduce(const Group& group, std::vector<double>& numbers, Op op, const char* caller) {

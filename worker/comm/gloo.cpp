@@ -1,3 +1,5 @@
+#include <sched.h>
+
 #include <iostream>
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 
@@ -15,10 +17,29 @@ class MutedStdout {
   ~MutedStdout() { std::cout.clear(); }
 };
 
+// Threads that start while this lives do not preempt another when they wake. Gloo's socket thread
+// spins on a lock that the sender holds, for a whole time slice if it has taken the sender's core.
+class PoliteThreads {
+ public:
+  PoliteThreads() { set(SCHED_BATCH); }
+  PoliteThreads(const PoliteThreads&) = delete;
+  PoliteThreads& operator=(const PoliteThreads&) = delete;
+  ~PoliteThreads() { set(SCHED_OTHER); }
+
+ private:
+  void set(int policy) const {
+    const sched_param no_priority{};
+    if (is_ordinary_) sched_setscheduler(0, policy, &no_priority);
+  }
+
+  bool is_ordinary_ = sched_getscheduler(0) == SCHED_OTHER;
+};
+
 }  // namespace
 
 c10::intrusive_ptr<c10d::Backend> connect_gloo(const Rendezvous& rendezvous) {
   using Gloo = c10d::ProcessGroupGloo;
+  const PoliteThreads polite;
   c10::intrusive_ptr<Gloo::Options> options;
   if (const auto address = rendezvous.own_address()) {
     options = Gloo::Options::create(rendezvous.timeout());

@@ -29,6 +29,7 @@ class Group {
   const std::vector<c10::Device>& devices() const { return devices_; }
   // What carries the tensors on device().
   BackendKind backend() const;
+  bool has_shared_memory() const { return shared_memory_ != nullptr; }
 
   // Collective, for claim_devices. `devices` starts with devices().
   void connect(const std::vector<c10::Device>& devices);
