@@ -145,7 +145,7 @@ TEST_F(Preemption, TheTrainersOwnHandlersStillRun) {
   start(2, {kEndless, "own_handler"}).signal(SIGTERM);
   expect_ending(job_->finish(), 75, {"handled\n"});
   const auto caught = launch(scenario(2, {"catches_stopped", state_.path() / "other"}));
-  expect_ending(caught, 75, {"tidying up"});
+  expect_ending(caught, 75, {"tidying up", "near/step-00000001", "far/step-00000001", kSaved});
   EXPECT_EQ(count_of(caught.output, "swallowed"), 0);
 }
 

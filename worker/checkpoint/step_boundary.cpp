@@ -129,6 +129,7 @@ bool StepBoundary::save_where_due(std::int64_t step, bool everywhere,
 void StepBoundary::stop(int exit_code) {
   exit_code_ = exit_code;
   requests::ignore_from_now_on();
+  barrier(group_);  // The first rank's exit has the launcher signal the rest.
   throw Stopped();
 }
 

@@ -17,15 +17,12 @@
 #include "worker/runtime/stacks.h"
 
 namespace ddplaunch {
-namespace {
 
-[[noreturn]] void flush_and_exit(int code) {
+void flush_and_exit(int code) {
   std::cout.flush();
   std::fflush(nullptr);
   std::_Exit(code);
 }
-
-}  // namespace
 
 FileDescriptor take_inherited(const char* variable) {
   const char* text = std::getenv(variable);

@@ -14,6 +14,8 @@ namespace ddplaunch {
 // children will see neither.
 FileDescriptor take_inherited(const char* variable);
 
+[[noreturn]] void flush_and_exit(int code);
+
 // The pipe to the launcher that started this worker, if one did.
 class LauncherLink {
  public:

@@ -72,7 +72,11 @@ std::string run_trainer(detail::Services& services, Rendezvous& rendezvous,
   const TrainerEntry train = load_trainer(services.argv[0]);
   services.audit.run(services.group.devices(), "after start-up");
   // Not before that audit: exit() first destroys the statics that were made after this line.
-  const ExitWatch exit_watch([&] { rendezvous.slip_away(or_exit(link, wind_up)); });
+  const ExitWatch exit_watch([&] {
+    rendezvous.slip_away(or_exit(link, wind_up));
+    // A trainer that has caught Stopped must not look as if it had finished.
+    if (const int code = services.boundary.exit_code().value_or(0); code != 0) flush_and_exit(code);
+  });
   if (std::getenv(kDebugVariable) != nullptr) await_debugger();
   if (const int result = call_trainer(train, services); result != 0) {
     link.exit_with_return_value(result);

@@ -125,7 +125,8 @@ SCENARIO(resumable) {
 }
 
 SCENARIO(catches_stopped) {
-  const auto checkpoints = ctx.checkpoints(ctx.args().at(1));
+  const auto near = ctx.checkpoints(ctx.args().at(1) + "/near");
+  const auto far = ctx.checkpoints(ctx.args().at(1) + "/far");
   std::raise(SIGTERM);
   try {
     try {
@@ -135,6 +136,7 @@ SCENARIO(catches_stopped) {
     }
   } catch (const ddplaunch::Stopped&) {
     std::cout << "tidying up\n";
+    if (is_last(ctx)) std::exit(0);
   }
   return 0;
 }
