@@ -31,9 +31,9 @@ TEST_F(Hosts, MeetByIpv4Ipv6OrNameAndListenOnlyThere) {
                                           {" Host1:4001", "10.9.0.1"}}) {
     const Words arguments =
         run_.arguments(1, {"epochs=99999999"}, {"--nnodes=2", "--rdzv-endpoint", endpoint});
-    Job other = start(0, arguments);
+    Job caller = start(0, arguments);
     Job named = start(1, arguments);
-    other.await("rank 1 is process");
+    caller.await("rank 1 is process");
     for (const int host : {0, 1}) {
       const std::string sockets = run(on_host(host, {"ss", "-Hltn"}));
       EXPECT_GE(count_of(sockets, "\n"), host == 1 ? 3 : 1)
@@ -41,8 +41,8 @@ TEST_F(Hosts, MeetByIpv4Ipv6OrNameAndListenOnlyThere) {
       EXPECT_EQ(count_of(sockets, fmt::format(" {}{}", prefix, host)), count_of(sockets, "\n"))
           << sockets;
     }
-    other.signal(SIGTERM);
-    expect_both(other, named, 75, {"with its state saved"});
+    caller.signal(SIGTERM);
+    expect_both(caller, named, 75, {"with its state saved"});
   }
 }
 
