@@ -93,6 +93,11 @@ add_library(ddplaunch_runtime OBJECT
   weights/weight_files.cpp)
 target_include_directories(ddplaunch_runtime PUBLIC ${public_dirs} PRIVATE comm/gloo_headers)
 target_link_libraries(ddplaunch_runtime PUBLIC ddplaunch_plain torch)
+if(DDPLAUNCH_WITH_CUDA)
+  # Beside PyTorch's wheel lies the one NCCL that it was built with.
+  find_path(NCCL_HEADER_DIR nccl.h HINTS ${TORCH_INSTALL_PREFIX}/../nvidia/nccl/include REQUIRED)
+  target_include_directories(ddplaunch_runtime SYSTEM PRIVATE ${NCCL_HEADER_DIR})
+endif()
 # Even precompiled, LibTorch's headers cost each compilation 5 seconds, so files go in batches.
 set_target_properties(ddplaunch_runtime PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 14)
 target_precompile_headers(ddplaunch_runtime PRIVATE

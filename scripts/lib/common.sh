@@ -8,14 +8,14 @@ fail() {
   exit "${2:-1}"
 }
 
-# Sets `flavour` (cpu or cuda) and `build_dir`, and leaves the other arguments in `rest`.
+# Sets `flavour` (cpu, cuda or wheel) and `build_dir`, and leaves the other arguments in `rest`.
 choose_flavour() {
   flavour=
   rest=()
   local argument
   for argument in "$@"; do
     case $argument in
-      --cpu | --cuda) flavour=${argument#--} ;;
+      --cpu | --cuda | --wheel) flavour=${argument#--} ;;
       *) rest+=("$argument") ;;
     esac
   done
@@ -24,6 +24,11 @@ choose_flavour() {
     if [[ $(nvidia-smi -L 2>/dev/null) == GPU* ]]; then flavour=cuda; fi
   fi
   build_dir=$root/build/$flavour
+}
+
+# The environment whose Python has the PyTorch that matches the flavour's LibTorch.
+peer_of() {
+  if [[ $1 == wheel ]]; then echo wheel; else echo "peer-$1"; fi
 }
 
 # Makes .env/NAME match environments/NAME.yml.
@@ -75,16 +80,18 @@ configure() {
   if [[ $build_dir/build.ninja -nt $prefix/environment.yml ]]; then return; fi
 
   local compiler=$prefix/bin/x86_64-conda-linux-gnu-g++
+  local search=$prefix
+  if [[ $flavour == wheel ]]; then search="$prefix/lib/python3.12/site-packages/torch;$prefix"; fi
   local options=(
     -DCMAKE_CXX_COMPILER="$compiler"
     -DCMAKE_CXX_COMPILER_LAUNCHER=ccache
-    -DCMAKE_PREFIX_PATH="$prefix"
+    -DCMAKE_PREFIX_PATH="$search"
     -DCMAKE_COMPILE_WARNING_AS_ERROR=ON
     -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
     -DDDPLAUNCH_BUILD_TESTS=ON
-    -DDDPLAUNCH_PEER_PYTHON="$root/.env/peer-cpu/bin/python"
+    -DDDPLAUNCH_PEER_PYTHON="$root/.env/$(peer_of "${flavour/cuda/cpu}")/bin/python"
   )
-  if [[ $flavour == cuda ]]; then
+  if [[ $flavour != cpu ]]; then
     # Without these, LibTorch's CMake package takes the system's toolkit.
     options+=(
       -DCMAKE_CUDA_COMPILER="$prefix/bin/nvcc"

@@ -25,7 +25,6 @@ set_target_properties(sim_devices PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${rig_dir}
 if(DDPLAUNCH_WITH_CUDA)
   # It has the driver's name, since LibTorch looks there for the call that tells of contexts.
   add_library(fake_cuda SHARED fake_cuda/driver.cpp fake_cuda/nccl.cpp fake_cuda/runtime.cpp)
-  find_path(NCCL_HEADER_DIR nccl.h REQUIRED)
   target_include_directories(fake_cuda SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS} ${NCCL_HEADER_DIR})
   set_target_properties(fake_cuda PROPERTIES
     OUTPUT_NAME cuda SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY ${rig_dir})
