@@ -13,11 +13,10 @@
 namespace ddplaunch::proto {
 
 BOOST_DESCRIBE_STRUCT(StoredFile, (), (name, bytes, xxh3))
-BOOST_DESCRIBE_STRUCT(Manifest, (), (step, world_size, time, best, files))
+BOOST_DESCRIBE_STRUCT(Manifest, (), (version, step, world_size, time, best, files))
 
 namespace {
 
-constexpr int kCheckpointVersion = 1;
 constexpr std::size_t kMaxManifestBytes = std::size_t{64} << 20U;
 constexpr std::size_t kVerifyPieceBytes = std::size_t{1} << 20U;
 
@@ -36,19 +35,16 @@ std::vector<StoredFile> decode_files(std::string_view text) {
 }
 
 std::string encode_manifest(const Manifest& manifest) {
-  json::object fields{{"version", kCheckpointVersion}};
-  const json::object rest = json::value_from(manifest).as_object();
-  fields.insert(rest.begin(), rest.end());
-  return json::serialize(fields) + '\n';
+  return json::serialize(json::value_from(manifest)) + '\n';
 }
 
 Manifest decode_manifest(std::string_view text) {
   Manifest manifest;
   try {
     const json::value fields = parse_json(text);
-    if (const auto version = fields.at("version").as_int64(); version > kCheckpointVersion) {
+    if (const auto version = fields.at("version").as_int64(); version > kVersionWithPieces) {
       throw NewerFormat("its format is version {}, and this ddplaunch reads up to version {}.",
-                        version, kCheckpointVersion);
+                        version, kVersionWithPieces);
     }
     manifest = json::value_to<Manifest>(fields);
   } catch (const boost::system::system_error& error) {

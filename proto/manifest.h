@@ -18,6 +18,9 @@ inline constexpr const char* kManifestName = "manifest.json";
 inline constexpr std::string_view kSharedFiles = "shared-";
 inline constexpr std::string_view kRankFiles = "rank-";
 
+// The latest version of the format, in which a tensor may be in pieces.
+inline constexpr std::int64_t kVersionWithPieces = 2;
+
 struct StoredFile {
   std::string name;
   std::uint64_t bytes = 0;
@@ -33,6 +36,7 @@ struct Manifest {
   std::int64_t time = 0;  // In seconds since 1970.
   std::optional<double> best{};
   std::vector<StoredFile> files{};
+  std::int64_t version = 1;  // The lowest that can hold it.
 
   bool operator==(const Manifest&) const = default;
 };

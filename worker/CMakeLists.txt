@@ -7,6 +7,7 @@ add_library(ddplaunch_plain STATIC
   checkpoint/requests.cpp
   comm/lockstep.cpp
   comm/shm_exchange.cpp
+  comm/shm_pieces.cpp
   comm/shm_segment.cpp
   data/prefetcher.cpp
   data/sample_order.cpp
@@ -52,6 +53,7 @@ add_library(ddplaunch_runtime OBJECT
   comm/fresh_prefix.cpp
   comm/gloo.cpp
   comm/group.cpp
+  comm/pieces.cpp
   comm/rendezvous.cpp
   comm/shm_backend.cpp
   comm/store_exchange.cpp
@@ -61,15 +63,18 @@ add_library(ddplaunch_runtime OBJECT
   data/upload.cpp
   device/audit.cpp
   device/device.cpp
+  formats/pieces.cpp
   formats/safetensors_file.cpp
   formats/stored_tensor.cpp
   formats/torch_file.cpp
   metrics/metrics.cpp
   optim/adam.cpp
   optim/fusion.cpp
+  optim/piece_step.cpp
   optim/sgd.cpp
+  parallel/backward_pass.cpp
+  parallel/batch_norm.cpp
   parallel/bucket_queue.cpp
-  parallel/bucket_reducer.cpp
   parallel/buffer_sync.cpp
   parallel/clip.cpp
   parallel/data_parallel.cpp
@@ -77,17 +82,28 @@ add_library(ddplaunch_runtime OBJECT
   parallel/health.cpp
   parallel/model.cpp
   parallel/parameter.cpp
+  parallel/piece_reducer.cpp
   parallel/random_streams.cpp
   parallel/replica.cpp
   parallel/sparse_gradient.cpp
+  parallel/turns.cpp
   parallel/unreduced.cpp
+  parallel/whole_reducer.cpp
   runtime/checkpoints.cpp
   runtime/closing.cpp
   runtime/context.cpp
   runtime/launcher_link.cpp
+  runtime/precision.cpp
+  runtime/sharded_module.cpp
   runtime/stacks.cpp
+  runtime/sync_batch_norm.cpp
   runtime/tuning.cpp
   runtime/worker.cpp
+  sharding/block.cpp
+  sharding/block_forward.cpp
+  sharding/block_traffic.cpp
+  sharding/division.cpp
+  sharding/mark.cpp
   weights/export_weights.cpp
   weights/load_weights.cpp
   weights/weight_files.cpp)

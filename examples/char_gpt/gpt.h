@@ -1,5 +1,6 @@
 #pragma once
 
+#include <ddplaunch/ddplaunch.h>
 #include <torch/torch.h>
 
 #include <cstdint>
@@ -48,13 +49,20 @@ TORCH_MODULE(Block);
 
 // From tokens [batch, length] to scores for each next token [batch, length, alphabet].
 struct GptImpl : torch::nn::Module {
-  explicit GptImpl(const GptShape& shape)
+  GptImpl(ddplaunch::Context& ctx, const GptShape& shape, bool sharded)
       : characters(
             register_parameter("characters", 0.05 * torch::randn({shape.alphabet, shape.width}))),
         positions(
             register_parameter("positions", 0.05 * torch::randn({shape.context, shape.width}))),
         blocks(register_module("blocks", torch::nn::Sequential())) {
-    for (std::int64_t layer = 0; layer < shape.layers; ++layer) blocks->push_back(Block(shape));
+    for (std::int64_t layer = 0; layer < shape.layers; ++layer) {
+      const Block block(shape);
+      if (sharded) {
+        blocks->push_back(ddplaunch::Sharded(ctx, block));  // It frees the other ranks' pieces.
+      } else {
+        blocks->push_back(block);
+      }
+    }
     blocks->push_back(torch::nn::LayerNorm(std::vector{shape.width}));
   }
 

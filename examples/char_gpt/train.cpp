@@ -25,6 +25,9 @@ struct Flags {
   std::int64_t batch = 32;
   double learning_rate = 5e-3;
   std::int64_t sample_length = 400;
+  bool split = false;
+  bool sharded = false;
+  torch::Dtype dtype = torch::kFloat;
 };
 
 void declare(CLI::App& app, Flags& flags) {
@@ -38,6 +41,9 @@ void declare(CLI::App& app, Flags& flags) {
   app.add_option("--width", flags.shape.width, "A multiple of 4")->check(positive);
   app.add_option("--layers", flags.shape.layers, "Transformer blocks")->check(positive);
   app.add_option("--sample", flags.sample_length, "Characters to write at the end");
+  app.add_flag("--split", flags.split, "Divide gradients and optimizer state among the ranks");
+  app.add_flag("--shard", flags.sharded, "Divide the blocks' weights too");
+  app.add_flag_callback("--bfloat16", [&] { flags.dtype = torch::kBFloat16; }, "Mixed precision");
 }
 
 // Up in a line, and then down in a line to a tenth.
@@ -85,14 +91,15 @@ int train(ddplaunch::Context& ctx) {
   const auto passages = torch::tensor(corpus.tokens).unfold(0, context + 1, 1);
   auto loader = ctx.loader(passages.narrow(1, 0, context), passages.narrow(1, 1, context),
                            {.global_batch_size = flags.batch, .shuffle = true});
-  Gpt gpt(flags.shape);
-  ctx.replicate(gpt);
+  Gpt gpt(ctx, flags.shape, flags.sharded);
+  ctx.replicate(gpt, {.split = flags.split ? ddplaunch::Split::kState : ddplaunch::Split::kNone});
   ddplaunch::AdamW optimizer(gpt->parameters(), torch::optim::AdamWOptions(flags.learning_rate));
 
   while (ctx.steps() < flags.steps) {
     for (auto& batch : loader) {
       optimizer.param_groups()[0].options().set_lr(learning_rate_at(ctx.steps(), flags));
       optimizer.zero_grad();
+      const auto casts = ctx.autocast(flags.dtype);
       const auto loss =
           torch::cross_entropy_loss(gpt(batch.data).flatten(0, 1), batch.target.flatten());
       ctx.backward(loss, {.weight = batch.target.numel()});
@@ -104,10 +111,9 @@ int train(ddplaunch::Context& ctx) {
     }
   }
 
-  if (ctx.is_main()) {
-    std::cout << "--- sample ---\n"
-              << write_sample(gpt, corpus, flags, ctx.device()) << "\n--------------\n";
-  }
+  // On every rank, as a sharded block's forward needs them all.
+  const std::string sample = write_sample(gpt, corpus, flags, ctx.device());
+  if (ctx.is_main()) std::cout << "--- sample ---\n" << sample << "\n--------------\n";
   return 0;
 }
 

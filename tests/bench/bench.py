@@ -2,51 +2,19 @@
 
 import argparse
 import statistics
+import subprocess
 import sys
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 from checkpoints import measure_checkpoints
-from contenders import WORKLOADS, Contenders, Result, alternate, print_row, require_same_losses
+from contenders import WORKLOADS, Contenders, alternate
 from launchers import measure_launchers
 from nodes import measure_nodes
+from scaling import measure_all_reduce, measure_crowding, measure_size
+from steps import measure_steps
 
-PEER_MODES = ("default", "tuned", "zero")
-# How many times as fast as the peer's best mode ddplaunch is meant to be, at two CPU ranks.
-GOALS = {"mlp": 1.8, "wide": 1.1, "transformer": 1.1, "conv": 1.0, "start": 10.0}
-
-
-def verdict(name: str, ratio: float, contenders: Contenders) -> str:
-    if (contenders.ranks, contenders.device) != (2, "cpu"):
-        return "none"
-    return f"{GOALS[name]}x {'met' if ratio >= GOALS[name] else 'MISSED'}"
-
-
-def measure_step(contenders: Contenders, workload: str, rounds: int) -> None:
-    runs: dict[str, Callable[[], Result]] = {"ours": partial(contenders.ours, workload)}
-    runs |= {mode: partial(contenders.peer, workload, mode=mode) for mode in PEER_MODES}
-    runs["floor"] = partial(contenders.ours, workload, "--mode", "floor")
-    results = alternate(runs, rounds)
-
-    gap = max(
-        require_same_losses(ours, peer, f"{workload} against {mode}")
-        for mode in PEER_MODES
-        for ours, peer in zip(results["ours"], results[mode], strict=True)
-    )
-    ms = {name: statistics.median(r.step_ms for r in results[name]) for name in runs}
-    mib = {name: statistics.median(r.peak_mib for r in results[name]) for name in runs}
-    best = min(PEER_MODES, key=ms.__getitem__)
-    by_round = [p.step_ms / o.step_ms for o, p in zip(results["ours"], results[best], strict=True)]
-    ratio = ms[best] / ms["ours"]
-    print_row(
-        workload,
-        *(f"{ms[name]:.3g}" for name in runs),
-        f"{ratio:.2f}x ({min(by_round):.2f} to {max(by_round):.2f})",
-        verdict(workload, ratio, contenders),
-        f"{mib['ours']:.0f} / {mib['default']:.0f}" + " MISSED" * (mib["ours"] > mib["default"]),
-        f"{gap:.0e}",
-    )
+START_GOAL = 10.0
 
 
 def measure_start(contenders: Contenders, rounds: int) -> None:
@@ -61,7 +29,7 @@ def measure_start(contenders: Contenders, rounds: int) -> None:
     ours, peer = (statistics.median(r.wall_seconds for r in results[n]) for n in ("ours", "peer"))
     print(
         f"\nStart, one step and exit: {ours:.2f} s against {peer:.2f} s, {peer / ours:.1f}x. "
-        f"Goal: {verdict('start', peer / ours, contenders)}."
+        f"Goal: {contenders.verdict(START_GOAL, peer / ours)}."
     )
 
 
@@ -80,15 +48,23 @@ def measure_check(contenders: Contenders, rounds: int) -> None:
     print(f"\nddplaunch check: {seconds:.2f} s. Goal, on two CPU ranks: under 3 s.")
 
 
+def count_gpus() -> int:
+    listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, check=True)
+    return sum(line.startswith("GPU") for line in listing.stdout.splitlines())
+
+
 def main() -> None:
-    parts = [*WORKLOADS, "start", "loader", "check", "checkpoints", "launcher", "nodes"]
+    parts = [*WORKLOADS, "all_reduce", "crowding", "size", "start", "loader", "check"]
+    parts += ["checkpoints", "launcher", "nodes"]
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
     parser.add_argument("parts", nargs="*", choices=parts, help="default: all")
     parser.add_argument("--build-dir", type=Path, required=True, help=argparse.SUPPRESS)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--nproc", type=int, default=2)
+    parser.add_argument("--nproc", type=int, help="default: 2, or 1 where there is one GPU")
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
+    if args.nproc is None:
+        args.nproc = 2 if args.device == "cpu" else min(2, count_gpus())
     if args.rounds < 1 or args.nproc < 1:
         parser.error("--rounds and --nproc must be at least 1")
     chosen = args.parts or parts
@@ -96,12 +72,13 @@ def main() -> None:
 
     print(f"{args.nproc} {args.device} ranks, medians of {args.rounds} rounds", file=sys.stderr)
     if workloads := [name for name in WORKLOADS if name in chosen]:
-        times = ["ddplaunch, ms", *(f"Peer {mode}" for mode in PEER_MODES), "Floor"]
-        ratios = ["Against the peer's best", "Goal", "Peak MiB, ours / default", "Loss gap"]
-        print_row("Workload", *times, *ratios)
-        print("|---" * (1 + len(times) + len(ratios)) + "|")
-    for workload in workloads:
-        measure_step(contenders, workload, args.rounds)
+        measure_steps(contenders, workloads, args.rounds)
+    if "all_reduce" in chosen:
+        measure_all_reduce(contenders, args.rounds)
+    if "crowding" in chosen:
+        measure_crowding(contenders, args.rounds)
+    if "size" in chosen:
+        measure_size(contenders, args.rounds)
     if "start" in chosen:
         measure_start(contenders, args.rounds)
     if "loader" in chosen:

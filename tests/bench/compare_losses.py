@@ -1,5 +1,6 @@
 """Checks that a workload's losses under ddplaunch are Python DDP's: BUILD_DIR WORKLOAD RANKS."""
 
+import itertools
 import sys
 from pathlib import Path
 
@@ -13,9 +14,10 @@ def main() -> None:
     peer = contenders.peer(*arguments)
     if peer.losses[0] - peer.losses[-1] < 0.02:
         sys.exit(f"the peer's loss hardly moves, so agreement would prove nothing: {peer.losses}")
-    for backend in ("shm", "gloo"):
-        gap = require_same_losses(contenders.ours(*arguments, backend=backend), peer, backend)
-        print(f"{backend}: the losses differ by at most {gap:.1e}")
+    for backend, mode in itertools.product(("shm", "gloo"), ("default", "split", "sharded")):
+        ours = contenders.ours(*arguments, "--mode", mode, backend=backend)
+        gap = require_same_losses(ours, peer, f"{mode} over {backend}")
+        print(f"{mode} over {backend}: the losses differ by at most {gap:.1e}")
 
 
 if __name__ == "__main__":

@@ -40,9 +40,19 @@ class Contenders:
     def ours(self, *arguments: str, backend: str = "auto") -> Result:
         return self._run(self._workload(*arguments, backend=backend), {})
 
-    def figures(self, *arguments: str, simulated: bool = False) -> dict[str, float]:
+    def has_goals(self) -> bool:
+        return (self.ranks, self.device) == (2, "cpu")
+
+    def verdict(self, goal: float, ratio: float) -> str:
+        if not self.has_goals():
+            return "none"
+        return f"{goal}x {'met' if ratio >= goal else 'MISSED'}"
+
+    def figures(
+        self, *arguments: str, simulated: bool = False, backend: str = "auto"
+    ) -> dict[str, float]:
         """For a workload that prints figures of its own. It may run on the simulated devices."""
-        command, variables = self._workload(*arguments), {}
+        command, variables = self._workload(*arguments, backend=backend), {}
         if simulated:
             rig = self.build_dir / "tests/rig"
             command = [str(rig / "ddplaunch"), *self._workload(*arguments, device="cuda")[1:]]
@@ -102,6 +112,12 @@ def alternate(runs: dict[str, Callable[[], T]], rounds: int) -> dict[str, list[T
 
 def print_row(*cells: str) -> None:
     print("| " + " | ".join(cells) + " |", flush=True)
+
+
+def print_head(*titles: str) -> None:
+    print()
+    print_row(*titles)
+    print("|---" * len(titles) + "|")
 
 
 def require_same_losses(ours: Result, peer: Result, what: str) -> float:

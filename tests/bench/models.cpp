@@ -33,25 +33,37 @@ struct BlockImpl : nn::Module {
 };
 TORCH_MODULE(Block);
 
+template <class Layer>
+void add_layer(nn::Sequential& model, ddplaunch::Context* sharding, const Layer& layer) {
+  if (sharding != nullptr) {
+    model->push_back(ddplaunch::Sharded(*sharding, layer));
+  } else {
+    model->push_back(layer);
+  }
+}
+
 // Layers are added one statement at a time: C++ may evaluate a call's arguments in any order, and
 // each layer draws its weights as it is made.
-void add_dense_layers(nn::Sequential& model, const std::vector<std::int64_t>& widths) {
+void add_dense_layers(nn::Sequential& model, ddplaunch::Context* sharding,
+                      const std::vector<std::int64_t>& widths) {
   for (std::size_t layer = 1; layer < widths.size(); ++layer) {
     if (layer > 1) model->push_back(nn::ReLU());
-    model->push_back(nn::Linear(widths[layer - 1], widths[layer]));
+    add_layer(model, sharding, nn::Linear(widths[layer - 1], widths[layer]));
   }
 }
 
 }  // namespace
 
-Workload make_workload(const std::string& name) {
+Workload make_workload(const std::string& name, int times, ddplaunch::Context* sharding) {
   nn::Sequential model;
   if (name == "mlp") {
-    add_dense_layers(model, {784, 256, 128, 10});
+    add_dense_layers(model, sharding, {784, 256, 128, 10});
     return {model, {64, 784}, 500};
   }
   if (name == "wide") {
-    add_dense_layers(model, {2048, 2048, 2048, 2048, 2048, 2048, 2048, 10});
+    std::vector<std::int64_t> widths(6 * times + 1, 2048);
+    widths.push_back(10);
+    add_dense_layers(model, sharding, widths);
     return {model, {32, 2048}, 15};
   }
   if (name == "conv") {
@@ -61,11 +73,11 @@ Workload make_workload(const std::string& name) {
       model->push_back(nn::MaxPool2d(2));
     }
     model->push_back(nn::Flatten());
-    add_dense_layers(model, {3136, 128, 10});
+    add_dense_layers(model, sharding, {3136, 128, 10});
     return {model, {64, 1, 28, 28}, 40};
   }
-  for (int block = 0; block < 6; ++block) model->push_back(Block(256, 4));
+  for (int block = 0; block < 6 * times; ++block) add_layer(model, sharding, Block(256, 4));
   model->push_back(nn::Flatten());
-  add_dense_layers(model, {std::int64_t{32} * 256, 10});
+  add_dense_layers(model, sharding, {std::int64_t{32} * 256, 10});
   return {model, {4, 32, 256}, 30};
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <ddplaunch/ddplaunch.h>
 #include <torch/torch.h>
 
 #include <string>
@@ -12,4 +13,5 @@ struct Workload {
 };
 
 // As in peer_ddp.py: the same layers, in the same order, so that a seed gives the same weights.
-Workload make_workload(const std::string& name);
+Workload make_workload(const std::string& name, int times = 1,
+                       ddplaunch::Context* sharding = nullptr);

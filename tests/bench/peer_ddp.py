@@ -4,8 +4,8 @@
 
 Rank 0 prints one JSON line. `step_ms` is the median time of zero_grad, forward, backward and
 optimizer step, with the first fifth of the steps left out as warm-up. `peak_mib` is the largest
-resident size of any rank. `losses` are rank 0's at each step, and workloads.cpp must print the
-same values, to rounding.
+resident size of any rank, or on GPUs its tensors' peak there.
+`losses` are rank 0's at each step, and workloads.cpp must print the same values, to rounding.
 
 Modes: `default` is what the tutorials show. `tuned` and `zero` are the peer at its best; run them
 with MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=17179869184. `floor` is forward and backward alone,
@@ -139,7 +139,9 @@ def main() -> None:
         seconds.append(time.perf_counter() - start)
         losses.append(loss.item())
 
-    peak = torch.tensor(peak_mib(), device=device)
+    peak = torch.tensor(torch.cuda.max_memory_allocated() / 2**20 if on_gpu else peak_mib()).to(
+        device
+    )
     dist.all_reduce(peak, dist.ReduceOp.MAX)
     if dist.get_rank() == 0:
         step_ms = round(1e3 * statistics.median(seconds[len(seconds) // 5 :]), 3)

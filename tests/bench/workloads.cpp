@@ -1,5 +1,6 @@
 // The benchmark's trainer. For the workloads of peer_ddp.py, rank 0 prints the same line of JSON.
 
+#include <ATen/DeviceAccelerator.h>
 #include <ddplaunch/ddplaunch.h>
 #include <fmt/ranges.h>
 #include <torch/torch.h>
@@ -47,8 +48,38 @@ void read_two_epochs(ddplaunch::Context& ctx, std::size_t samples) {
   }
 }
 
+void await_device(const ddplaunch::Context& ctx) {
+  if (ctx.device().is_cuda()) torch::cuda::synchronize(ctx.device().index());
+}
+
+// Prints the milliseconds for each number of bytes.
+int time_all_reduce(ddplaunch::Context& ctx) {
+  std::vector<std::string> fields;
+  for (std::int64_t bytes = 1 << 10; bytes <= 256 << 20; bytes *= 8) {
+    const auto values = torch::zeros({bytes / 4}, ctx.device());
+    std::vector<double> times;
+    ctx.barrier();
+    while (std::ssize(times) < std::clamp<std::int64_t>((256 << 20) / bytes, 6, 300)) {
+      times.push_back(milliseconds_for([&] {
+        ctx.all_reduce(values);
+        await_device(ctx);
+      }));
+    }
+    fields.push_back(fmt::format(R"("{}": {})", bytes, median_after_warm_up(times)));
+  }
+  if (ctx.is_main()) fmt::print("{{{}}}\n", fmt::join(fields, ", "));
+  return 0;
+}
+
+double peak_device_mib(torch::Device device) {
+  return static_cast<double>(
+             at::accelerator::getDeviceStats(device.index()).allocated_bytes[0].peak) /
+         (1 << 20);
+}
+
 void print_result(ddplaunch::Context& ctx, double step_ms, const std::vector<double>& losses) {
-  const auto peak = torch::tensor(peak_mib());
+  const auto peak =
+      torch::tensor(ctx.device().is_cpu() ? peak_mib() : peak_device_mib(ctx.device()));
   ctx.all_reduce(peak, ddplaunch::Op::kMax);
   if (!ctx.is_main()) return;
   fmt::print(R"({{"step_ms": {}, "peak_mib": {}, "losses": {}}})"
@@ -60,6 +91,7 @@ int train(ddplaunch::Context& ctx) {
   std::string name;
   std::string mode = "default";
   int steps = 0;
+  int times = 1;
   std::size_t samples = 0;
   std::string directory;
   int megabytes = 100;
@@ -67,10 +99,11 @@ int train(ddplaunch::Context& ctx) {
   CLI::App app("Times a training step.", "workloads.so");
   app.add_option("workload", name)
       ->required()
-      ->check(CLI::IsMember(
-          {"mlp", "conv", "wide", "transformer", "loader", "restart", "save", "restore"}));
+      ->check(CLI::IsMember({"mlp", "conv", "wide", "transformer", "loader", "restart", "save",
+                             "restore", "all_reduce"}));
   app.add_option("--mode", mode, "floor is forward and backward alone")
-      ->check(CLI::IsMember({"default", "floor"}));
+      ->check(CLI::IsMember({"default", "split", "sharded", "floor"}));
+  app.add_option("--times", times, "As large, in layers, for wide and transformer");
   app.add_option("--steps", steps)->check(CLI::PositiveNumber);
   app.add_option("--samples", samples, "For the loader");
   app.add_option("--directory", directory, "For checkpoints");
@@ -80,6 +113,7 @@ int train(ddplaunch::Context& ctx) {
   if (name == "restart") train_until_killed(ctx);
   if (name == "save") return time_saves(ctx, directory);
   if (name == "restore") return weigh_restore(ctx, directory, megabytes);
+  if (name == "all_reduce") return time_all_reduce(ctx);
   if (name == "loader") {
     read_two_epochs(ctx, samples);
     print_result(ctx, 0, {});
@@ -88,11 +122,13 @@ int train(ddplaunch::Context& ctx) {
   const bool floor = mode == "floor";
 
   torch::manual_seed(0);
-  auto [model, input_shape, usual_steps] = make_workload(name);
+  auto [model, input_shape, usual_steps] =
+      make_workload(name, times, mode == "sharded" ? &ctx : nullptr);
   if (floor) {
     model->to(ctx.device());
   } else {
-    ctx.replicate(model);
+    ctx.replicate(
+        model, {.split = mode == "default" ? ddplaunch::Split::kNone : ddplaunch::Split::kState});
   }
   torch::manual_seed(1 + ctx.rank());
   const auto x = torch::randn(input_shape).to(ctx.device());
@@ -114,7 +150,7 @@ int train(ddplaunch::Context& ctx) {
         optimizer.step();
         ctx.step();
       }
-      if (ctx.device().is_cuda()) torch::cuda::synchronize(ctx.device().index());
+      await_device(ctx);
     }));
     losses.push_back(loss.item<double>());
   }

@@ -1,5 +1,6 @@
 # Tests that start jobs and judge them from outside.
 ddplaunch_add_trainer(scenarios
+  scenarios/blocks.cpp
   scenarios/devices.cpp
   scenarios/endings.cpp
   scenarios/main.cpp
@@ -12,6 +13,7 @@ add_executable(job_tests
   admission_test.cpp
   bad_input_test.cpp
   blame_test.cpp
+  blocks_test.cpp
   check_test.cpp
   daemon_test.cpp
   divergence_test.cpp
@@ -57,6 +59,7 @@ ddplaunch_add_trainer(on_every_rank
   on_every_rank/checkpoints_test.cpp
   on_every_rank/collectives_test.cpp
   on_every_rank/context_test.cpp
+  on_every_rank/divided_test.cpp
   on_every_rank/gradients_test.cpp
   on_every_rank/graphs_test.cpp
   on_every_rank/loader_test.cpp
@@ -64,8 +67,13 @@ ddplaunch_add_trainer(on_every_rank
   on_every_rank/models_test.cpp
   on_every_rank/optimizers_test.cpp
   on_every_rank/placement_test.cpp
+  on_every_rank/precision_test.cpp
   on_every_rank/scatter_test.cpp
+  on_every_rank/sharded_test.cpp
+  on_every_rank/stored_pieces_test.cpp
+  on_every_rank/sync_batch_norm_test.cpp
   on_every_rank/weights_test.cpp)
+set_target_properties(on_every_rank PROPERTIES UNITY_BUILD_BATCH_SIZE 9)
 target_link_libraries(on_every_rank PRIVATE GTest::gmock)
 target_compile_definitions(on_every_rank PRIVATE DDPLAUNCH_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 
@@ -90,6 +98,13 @@ run_on_ranks(Optimizers shm 1)
 run_on_ranks(Checkpoints shm 1 3)
 run_on_ranks(Checkpoints gloo 2)
 run_on_ranks(Weights shm 1)
+run_on_ranks(Divided shm 1)
+run_on_ranks(Divided "shm;gloo" 2 3 4)
+run_on_ranks(Sharded "shm;gloo" 3)
+run_on_ranks(Precision shm 1 3)
+run_on_ranks(Precision gloo 2)
+run_on_ranks(SyncBatchNorm shm 1 3)
+run_on_ranks(SyncBatchNorm gloo 4)
 
 # The simulator has no sparse tensors.
 set(sparse_tests *Sparse*:Models.TiedWeights:Graphs.EachRankMayUseOtherParameters)
@@ -100,27 +115,34 @@ function(run_on_simulated_devices suite devices)
   set_tests_properties(${name} PROPERTIES LABELS placement TIMEOUT 600 ENVIRONMENT
     "RIG_DEVICES=libsim_devices.so;LD_LIBRARY_PATH=$<TARGET_FILE_DIR:sim_devices>")
 endfunction()
-foreach(suite Placement Checkpoints Collectives Context Gradients Graphs Loader Models Scatter Weights)
+foreach(suite Placement Checkpoints Collectives Context Gradients Graphs Loader Models Scatter Weights
+    Divided Sharded SyncBatchNorm)
   run_on_simulated_devices(${suite} 0-2)
 endforeach()
 run_on_simulated_devices(Spread 0,2)
+run_on_simulated_devices(FourDevices 0-3)
 
 function(add_gpu_test name gpus_needed)
-  add_test(NAME Gpu.${name} COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/gpu_test.sh ${gpus_needed}
-    $<TARGET_FILE:ddplaunch_launcher> ${ARGN})
+  add_test(NAME Gpu.${name} COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/gpu_test.sh ${gpus_needed} ${ARGN})
   set_tests_properties(Gpu.${name} PROPERTIES
     LABELS gpu SKIP_RETURN_CODE 77 TIMEOUT 600 RESOURCE_LOCK gpus)
 endfunction()
 if(DDPLAUNCH_WITH_CUDA)
-  add_gpu_test(check 1 check --device cuda)
+  set(launcher $<TARGET_FILE:ddplaunch_launcher>)
+  set(all_on_every_rank $<TARGET_FILE:on_every_rank> --gtest_filter=-Placement.*:Spread.*:FourDevices.*)
+  add_gpu_test(check 1 ${launcher} check --device cuda)
   foreach(ranks 1 2 3)
-    add_gpu_test(on_every_rank.${ranks}_ranks ${ranks} --device cuda --nproc ${ranks}
-      --strict-placement $<TARGET_FILE:on_every_rank> --gtest_filter=-Placement.*:Spread.*)
+    add_gpu_test(on_every_rank.${ranks}_ranks ${ranks} ${launcher} --device cuda --nproc ${ranks}
+      --strict-placement ${all_on_every_rank})
+  endforeach()
+  foreach(ranks 2 3)
+    add_gpu_test(on_every_rank.${ranks}_ranks_on_one_gpu 1 ${CMAKE_CURRENT_SOURCE_DIR}/share_one_gpu.sh
+      ${ranks} ${launcher} ${all_on_every_rank})
   endforeach()
   add_gpu_test(gpu_0_is_left_alone 2
-    --devices 1 --strict-placement $<TARGET_FILE:scenarios> train_on_device)
+    ${launcher} --devices 1 --strict-placement $<TARGET_FILE:scenarios> train_on_device)
   add_gpu_test(spread_model 2
-    --nproc 1 --gpus-per-rank 2 --strict-placement $<TARGET_FILE:scenarios> train_spread_out)
+    ${launcher} --nproc 1 --gpus-per-rank 2 --strict-placement $<TARGET_FILE:scenarios> train_spread_out)
 endif()
 
 add_executable(shm_backend_test shm_backend_test.cpp)

@@ -36,28 +36,30 @@ TEST(Minimal, IsWhatTheReadmeShows) {
               HasSubstr(read_file(DDPLAUNCH_SOURCE_DIR "/examples/minimal/train.cpp")));
 }
 
-JobResult train_gpt(const std::string& text) {
+JobResult train_gpt(const std::string& text, const std::vector<std::string>& more = {}) {
   const ScratchDir dir;
-  return launch({"--nproc",
-                 "3",
-                 "--log-every",
-                 "20",
-                 built("examples/char_gpt.so"),
-                 dir.write("a text.txt", text),
-                 "--steps",
-                 "120",
-                 "--context",
-                 "12",
-                 "--width",
-                 "32",
-                 "--layers",
-                 "1",
-                 "--batch",
-                 "8",
-                 "--lr",
-                 "0.02",
-                 "--sample",
-                 "80"});
+  std::vector<std::string> words{"--nproc",
+                                 "3",
+                                 "--log-every",
+                                 "20",
+                                 built("examples/char_gpt.so"),
+                                 dir.write("a text.txt", text),
+                                 "--steps",
+                                 "120",
+                                 "--context",
+                                 "12",
+                                 "--width",
+                                 "32",
+                                 "--layers",
+                                 "1",
+                                 "--batch",
+                                 "8",
+                                 "--lr",
+                                 "0.02",
+                                 "--sample",
+                                 "80"};
+  words.insert(words.end(), more.begin(), more.end());
+  return launch(words);
 }
 
 std::string verses(const std::string& line_ending) {
@@ -72,6 +74,18 @@ TEST(CharGpt, LearnsATextAndWritesIt) {
   EXPECT_EQ(result.code, 0) << result.output;
   EXPECT_LT(last("loss", result.output), first("loss", result.output) / 4);
   EXPECT_THAT(result.output, HasSubstr("größe matters"));
+}
+
+TEST(CharGpt, LearnsTheSameInEachMode) {
+  const double whole = last("loss", train_gpt(verses("\n")).output);
+  for (const char* flag : {"--split", "--shard", "--bfloat16"}) {
+    const auto result = train_gpt(verses("\n"), {flag});
+    EXPECT_EQ(result.code, 0) << result.output;
+    EXPECT_NEAR(last("loss", result.output), whole,
+                flag == std::string("--bfloat16") ? 0.05 : 0.002)
+        << flag;
+    EXPECT_THAT(result.output, HasSubstr("--- sample ---"));
+  }
 }
 
 TEST(CharGpt, ReadsAWindowsFileAsAnyOther) {

@@ -24,7 +24,8 @@ std::vector<int> samples_in(const std::string& output) {
 }
 
 TEST(Resume, EndsWithTheBitsOfARunThatNeverStopped) {
-  for (const char* variant : {"optimizer=fused", "optimizer=stock", "optimizer=sgd", "local"}) {
+  for (const char* variant :
+       {"optimizer=fused", "optimizer=stock", "optimizer=sgd", "local", "split", "sharded"}) {
     SCOPED_TRACE(variant);
     const ResumableRun unbroken;
     const ResumableRun broken;
@@ -40,12 +41,31 @@ TEST(Resume, EndsWithTheBitsOfARunThatNeverStopped) {
 
 // Its sums depend on where in a bucket a value lies, as NCCL's do.
 TEST(Resume, SoItDoesOverGloo) {
-  const ResumableRun unbroken;
-  const ResumableRun broken;
-  unbroken.launch(3, {}, {"--backend", "gloo"});
-  broken.launch(3, {}, {"--backend", "gloo", "--max-steps", "5"});
-  broken.launch(3, {}, {"--backend", "gloo"});
-  broken.expect_same_bits_as(unbroken);
+  for (const char* mode : {"whole", "split", "sharded"}) {
+    SCOPED_TRACE(mode);
+    const ResumableRun unbroken;
+    const ResumableRun broken;
+    unbroken.launch(3, {mode}, {"--backend", "gloo"});
+    broken.launch(3, {mode}, {"--backend", "gloo", "--max-steps", "5"});
+    broken.launch(3, {mode}, {"--backend", "gloo"});
+    broken.expect_same_bits_as(unbroken);
+    EXPECT_EQ(broken.newest().version, mode == std::string("whole") ? 1 : 2);
+  }
+}
+
+TEST(Resume, InAnotherModeAtAnotherSizeTrainingGoesOnAlike) {
+  const auto last_line = [](const ScratchDir& dir, int ranks, const char* mode, const char* steps) {
+    const auto result = launch(scenario(ranks, {"divided_training", dir.path(), mode, steps}));
+    EXPECT_EQ(result.code, 0) << result.output;
+    return result.output.substr(result.output.find("output "), 30);
+  };
+  const ScratchDir dir;
+  last_line(dir, 3, "sharded", "1");
+  last_line(dir, 2, "split", "2");
+  last_line(dir, 4, "sharded", "3");
+  last_line(dir, 1, "whole", "4");
+  last_line(dir, 4, "split", "5");
+  EXPECT_EQ(last_line(dir, 3, "both", "6"), last_line(ScratchDir(), 1, "whole", "6"));
 }
 
 TEST(Resume, WhatFollowsAnEpochsLastStepRunsOnce) {
@@ -117,6 +137,15 @@ TEST(Resume, TheFirstFormatStillOpens) {
                  "2 draws 318 432 1.5 -2.5 caf\u00e9 10 best 1",
                  "rank 1: step 1 weight 0.495 mean 0.0468635 moment 0.599962 of 1 lr 0.125 sample "
                  "9 draws 658 432 1.5 -2.5 caf\u00e9 11 best 1"});
+}
+
+TEST(Resume, TheSecondFormatStillOpens) {
+  for (const auto& [ranks, mode] : {std::pair(1, "whole"), {2, "both"}}) {
+    expect_ending(launch(scenario(ranks, {"divided_training",
+                                          DDPLAUNCH_SOURCE_DIR "/tests/fixtures/checkpoint-v2",
+                                          mode, "3", "read"})),
+                  0, {"after step 2", "output 7.58204092 scale 131072.00000000"});
+  }
 }
 
 TEST(SimulatedResume, ACheckpointOfOneRankOnTheCpuLandsOnEachRanksDevice) {

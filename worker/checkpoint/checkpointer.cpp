@@ -50,32 +50,30 @@ Checkpointer::Checkpointer(const Group& group, const DataParallel& parallel, Ran
                        "ctx.checkpoints", "Give every rank the same options.");
   if (!options.read_only) {
     claim_directory();
-  } else if (const auto error = first_error(group, [&] {
-               std::error_code unseen;
-               if (is_directory(directory_, unseen)) return;
-               throw Error(kExitUsage,
-                           "rank {} on {} finds no directory {} to read checkpoints from. Check "
-                           "the path, and that all nodes share it.",
-                           group.rank(), host_name(), directory_.string());
-             })) {
-    throw Error(*error);
+    return;
   }
+  fail_together(group, [&] {
+    std::error_code unseen;
+    if (is_directory(directory_, unseen)) return;
+    throw Error(kExitUsage,
+                "rank {} on {} finds no directory {} to read checkpoints from. Check the path, and "
+                "that all nodes share it.",
+                group.rank(), host_name(), directory_.string());
+  });
 }
 
 void Checkpointer::claim_directory() {
-  auto error = first_error(group_, [&] {
+  fail_together(group_, [&] {
     if (group_.rank() == 0) keeper_ = std::make_shared<Keeper>(directory_);
   });
-  if (error) throw Error(*error);
   const std::string token = all_gather(group_, keeper_ ? keeper_->token() : "")[0];
-  error = first_error(group_, [&] {
+  fail_together(group_, [&] {
     if (Keeper::token_in(directory_) == token && access(directory_.c_str(), W_OK) == 0) return;
     throw Error(kExitUsage,
                 "to rank {} on {}, {} is not the directory that rank 0 has, or not one to write "
                 "to. Checkpoints need one directory, on a file system that all nodes share.",
                 group_.rank(), host_name(), directory_.string());
   });
-  if (error) throw Error(*error);
   awaits_restore_ = !finder_.list(Series::kSteps).empty() || !finder_.list(Series::kBest).empty();
   writer_ = std::make_shared<Writer>(group_, directory_, token);
 }
@@ -193,7 +191,8 @@ void Checkpointer::write(const Contents& contents, std::int64_t step, std::optio
                          .manifest = {.step = step,
                                       .world_size = group_.size(),
                                       .time = std::time(nullptr),
-                                      .best = best},
+                                      .best = best,
+                                      .version = share.has_pieces ? proto::kVersionWithPieces : 1},
                          .keep = best ? 1 : options_.keep,
                          .damaged = finder_.damaged(),
                          .on_disk = std::move(on_disk)});

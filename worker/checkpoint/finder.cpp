@@ -5,17 +5,17 @@
 #include "common/log.h"
 #include "common/units.h"
 #include "worker/comm/collectives.h"
+#include "worker/formats/pieces.h"
 #include "worker/formats/safetensors_file.h"
 
 namespace ddplaunch {
 
 std::vector<proto::CheckpointName> Finder::list(proto::Series series) const {
   std::string listed;
-  const auto error = first_error(group_, [&] {
+  fail_together(group_, [&] {
     if (group_.rank() != 0) return;
     for (const auto& name : list_checkpoints(directory_, series)) listed += name.text() + ' ';
   });
-  if (error) throw Error(*error);
   std::vector<proto::CheckpointName> names;
   for (const std::string& text : split_list(all_gather(group_, listed)[0])) {
     if (const auto name = proto::CheckpointName::parse(text)) names.push_back(*name);
@@ -65,6 +65,7 @@ FoundCheckpoint Finder::open(const std::filesystem::path& checkpoint) const try 
       throw Error("{}: {}", file.name, error.what());
     }
   }
+  join_pieces(found.tensors);
   return found;
 } catch (const proto::NewerFormat& error) {
   throw Error(kExitUsage, "cannot restore {}: {} Use the ddplaunch that wrote it.",

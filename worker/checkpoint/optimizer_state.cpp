@@ -22,7 +22,16 @@ void collect_fields(const OptimizerFields& fields, const std::string& prefix,
           }
         },
         place);
-    if (value.defined()) entries.push_back({prefix + name, value, owner});
+    if (!value.defined()) continue;
+    const Division* piece_of =
+        std::holds_alternative<at::Tensor*>(place) ? division_of(owner) : nullptr;
+    if (piece_of != nullptr && value.sizes() != at::IntArrayRef(piece_of->cut.count)) {
+      throw Error(
+          "it has state for all of {}, which is split among the ranks. Use ddplaunch::AdamW, "
+          "Adam or SGD, and call ctx.replicate before restore().",
+          piece_of->name());
+    }
+    entries.push_back({prefix + name, value, owner, piece_of});
   }
 }
 
@@ -41,10 +50,13 @@ void plan_field(Restoration& restoration, const std::string& key, const at::Tens
     restoration.then([find = std::move(find)] { find()->reset(); });
     return;
   }
-  restoration.fill(key, parameter, [find = std::move(find), parameter] {
+  const Division* piece_of = division_of(parameter);
+  restoration.fill(key, parameter, piece_of, [find = std::move(find), parameter, piece_of] {
     at::Tensor& moment = *find();
+    if (moment.defined() && !moment.is_sparse()) return moment;
     // An optimizer makes its state at the first step, and just like this.
-    if (!moment.defined() || moment.is_sparse()) moment = at::empty_like(parameter.detach());
+    moment = piece_of != nullptr ? at::empty({piece_of->cut.count}, parameter.options())
+                                 : at::empty_like(parameter.detach());
     return moment;
   });
 }

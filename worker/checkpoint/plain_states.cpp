@@ -1,4 +1,4 @@
-// Modules, tensors, numbers and bytes.
+// Modules, tensors, loss scalers, numbers and bytes.
 
 #include "worker/checkpoint/state.h"
 #include "worker/parallel/model.h"
@@ -43,6 +43,26 @@ class TensorState final : public State {
   const at::Tensor* tensor_;
 };
 
+class LossScalerState final : public State {
+ public:
+  explicit LossScalerState(detail::ScalerState& scaler) : scaler_(scaler) {}
+
+  void collect(const std::string& name, Entries& entries) const override {
+    entries.push_back({name + "/scale", tensor_of_number(scaler_.scale)});
+    entries.push_back({name + "/steps_at_scale", tensor_of_number(scaler_.steps_at_scale)});
+  }
+
+  void plan(const std::string& name, Restoration& restoration) const override {
+    const detail::ScalerState stored{
+        .scale = restoration.number<double>(name + "/scale").value_or(0),
+        .steps_at_scale = restoration.number<std::int64_t>(name + "/steps_at_scale").value_or(0)};
+    restoration.then([this, stored] { scaler_ = stored; });
+  }
+
+ private:
+  detail::ScalerState& scaler_;
+};
+
 template <class Number>
 class NumberState final : public State {
  public:
@@ -84,6 +104,9 @@ class BytesState final : public State {
 
 StatePtr state_of(detail::ModuleRef module) { return std::make_unique<ModuleState>(module); }
 StatePtr state_of(at::Tensor* tensor) { return std::make_unique<TensorState>(tensor); }
+StatePtr state_of(detail::ScalerState* scaler) {
+  return std::make_unique<LossScalerState>(*scaler);
+}
 
 StatePtr state_of(detail::Accessors<std::int64_t> number) {
   return std::make_unique<NumberState<std::int64_t>>(std::move(number));

@@ -22,14 +22,19 @@ std::set<std::string> Restoration::names() const {
 }
 
 void Restoration::fill(const std::string& key, const at::Tensor& target) {
-  fill(key, target, [target] { return target; });
+  fill(key, target, shard_division_of(target), [target] { return target; });
 }
 
-void Restoration::fill(const std::string& key, const at::Tensor& like,
+void Restoration::fill(const std::string& key, const at::Tensor& like, const Division* piece_of,
                        std::function<at::Tensor()> target) {
-  if (const auto* found = claim(key, like.scalar_type(), like.sizes())) {
-    then([this, found, target = std::move(target)] { reader_.read(*found, target()); });
-  }
+  const auto* found =
+      claim(key, like.scalar_type(), piece_of != nullptr ? piece_of->shape : like.sizes());
+  if (found == nullptr) return;
+  then([this, found, piece_of, target = std::move(target)] {
+    reader_.read(
+        piece_of != nullptr ? found->part(piece_of->cut.first, piece_of->cut.count) : *found,
+        target());
+  });
 }
 
 void Restoration::require_all_claimed(const std::string& name) {

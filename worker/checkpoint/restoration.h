@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "worker/formats/stored_tensor.h"
+#include "worker/sharding/division.h"
 
 namespace ddplaunch {
 
@@ -26,7 +27,9 @@ class Restoration {
 
   // Each of these notes a problem if the key is absent, or of another dtype or shape.
   void fill(const std::string& key, const at::Tensor& target);
-  void fill(const std::string& key, const at::Tensor& like, std::function<at::Tensor()> target);
+  // With `piece_of`, the target gets only this rank's piece.
+  void fill(const std::string& key, const at::Tensor& like, const Division* piece_of,
+            std::function<at::Tensor()> target);
   template <class Number>
   std::optional<Number> number(const std::string& key) {
     const auto* found = claim(key, c10::CppTypeToScalarType<Number>::value, at::IntArrayRef());

@@ -4,6 +4,7 @@
 #include <unordered_set>
 
 #include "worker/comm/collectives.h"
+#include "worker/formats/pieces.h"
 
 namespace ddplaunch {
 namespace {
@@ -68,7 +69,11 @@ Share share_out(const Contents& contents, const Group& group, const DataParallel
   for (const Entry& entry : contents.shared) {
     const c10::TensorImpl* owner = entry.owner.unsafeGetTensorImpl();
     share.layout += entry.key + '\n';
-    if (equal.contains(owner)) {
+    if (const Division* whole = entry.piece_of) {
+      share.has_pieces = true;
+      if (whole->cut.count == 0 && group.rank() > 0) continue;
+      share.shared[key_of_piece(entry.key, whole->shape, whole->cut.first)] = entry.tensor;
+    } else if (equal.contains(owner)) {
       divided.push_back(&entry);
       share.layout += std::to_string(entry.tensor.nbytes());
     } else if (group.rank() == 0) {
@@ -92,7 +97,8 @@ std::optional<std::string> find_unequal(const Contents& contents, const Group& g
   std::vector<std::int64_t> digests;
   digests.reserve(contents.shared.size());
   for (const Entry& entry : contents.shared) {
-    digests.push_back(entry.owner.defined() ? 0 : digest_if_small(entry.tensor));
+    digests.push_back(
+        entry.owner.defined() || entry.piece_of != nullptr ? 0 : digest_if_small(entry.tensor));
   }
   const auto index = first_difference(group, digests);
   return index ? std::optional(contents.shared[*index].key) : std::nullopt;

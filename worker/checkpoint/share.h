@@ -13,10 +13,12 @@ namespace ddplaunch {
 struct Share {
   std::map<std::string, at::Tensor> shared;
   std::map<std::string, at::Tensor> own;
+  bool has_pieces = false;
   std::string layout;  // Where the ranks' are equal, their parts add up to the whole.
 };
 
-// The ranks divide what their replicas keep equal, and rank 0 writes the rest.
+// Each rank writes its pieces. They divide what their replicas keep equal, and rank 0 writes the
+// rest.
 Share share_out(const Contents& contents, const Group& group, const DataParallel& parallel);
 
 // Collective. Throws Error unless the shares add up.

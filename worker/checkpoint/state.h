@@ -21,6 +21,8 @@ struct Entry {
   at::Tensor tensor;
   // The parameter or buffer that it is, or belongs to. It is as equal across ranks as that is.
   at::Tensor owner{};
+  // Set if the tensor is only this rank's piece.
+  const Division* piece_of = shard_division_of(tensor);
 };
 using Entries = std::vector<Entry>;
 
@@ -42,6 +44,7 @@ StatePtr state_of(at::Tensor* tensor);
 StatePtr state_of(detail::Accessors<std::int64_t> number);
 StatePtr state_of(detail::Accessors<double> number);
 StatePtr state_of(detail::Accessors<std::string> bytes);
+StatePtr state_of(detail::ScalerState* scaler);
 StatePtr state_of(ResumableStream& loader);
 // Throws Error for a class that it does not know.
 StatePtr state_of(torch::optim::Optimizer& optimizer, ParameterKeys keys);

@@ -27,6 +27,10 @@ void Tracked::add(const std::string& name, const detail::Trackable& what, bool p
     item.state->collect(name, entries);
     if (entries.empty()) throw Error("it has no parameter and no buffer. Register them first.");
     for (const Entry& entry : entries) {
+      if (per_rank && (entry.piece_of != nullptr || division_of(entry.owner) != nullptr)) {
+        throw Error("'{}' is divided among the ranks, which save it together. Use track.",
+                    entry.key);
+      }
       if (const auto obstacle = obstacle_to_saving(entry.tensor)) {
         throw Error("'{}' {}. Or track it with a save and a load function.", entry.key, *obstacle);
       }

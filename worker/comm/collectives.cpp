@@ -205,7 +205,7 @@ void broadcast_from_main(const Group& group, const Tensors& tensors) {
 
 void all_reduce(const Group& group, std::vector<std::int64_t>& numbers, Op op, const char* caller) {
   const at::Tensor values = tensor_over(numbers.data(), numbers.size());
-  if (group.has_shared_memory() || numbers.empty()) {
+  if (group.shared_memory() != nullptr || numbers.empty()) {
     reduce_packed(group, values, op, caller);
     return;
   }
@@ -236,6 +236,10 @@ std::optional<Error> first_error(const Group& group, const std::function<void()>
     if (!found.empty()) return Error(static_cast<ExitCode>(found[0]), "{}", found.substr(1));
   }
   return std::nullopt;
+}
+
+void fail_together(const Group& group, const std::function<void()>& work) {
+  if (const auto error = first_error(group, work)) throw Error(*error);
 }
 
 void require_same_as_main(const Group& group, const std::vector<std::string>& facts,

@@ -31,6 +31,8 @@ std::vector<std::string> all_gather(const Group& group, std::string text);
 
 // Runs `work` on every rank. If it throws an Error on any, all return the first such rank's.
 std::optional<Error> first_error(const Group& group, const std::function<void()>& work);
+// The same, but all throw it.
+void fail_together(const Group& group, const std::function<void()>& work);
 
 // On a rank whose `facts` are not rank 0's, throws an Error with the first that differs and `fix`.
 void require_same_as_main(const Group& group, const std::vector<std::string>& facts,

@@ -29,7 +29,8 @@ class Group {
   const std::vector<c10::Device>& devices() const { return devices_; }
   // What carries the tensors on device().
   BackendKind backend() const;
-  bool has_shared_memory() const { return shared_memory_ != nullptr; }
+  // Null unless it carries the host's tensors.
+  ShmBackend* shared_memory() const { return shared_memory_; }
 
   // Collective, for claim_devices. `devices` starts with devices().
   void connect(const std::vector<c10::Device>& devices);

@@ -11,6 +11,7 @@
 #include "common/cores.h"
 #include "common/error.h"
 #include "worker/comm/group.h"
+#include "worker/comm/shm_pieces.h"
 
 namespace ddplaunch {
 namespace {
@@ -20,15 +21,6 @@ using Tensors = std::vector<at::Tensor>;
 
 // Below this, a second meeting costs more than every rank adding up everything.
 constexpr std::size_t kSplitAboveBytes = std::size_t{16} << 10U;
-
-// One collective on its way through the exchange.
-struct Call {
-  ShmExchange& exchange;
-  std::string description;
-  std::chrono::milliseconds timeout;
-
-  void meet() const { exchange.meet(description, timeout); }
-};
 
 std::chrono::milliseconds first_set(std::chrono::milliseconds timeout,
                                     std::chrono::milliseconds otherwise) {
@@ -77,9 +69,24 @@ const char* name_if_supported(c10d::ReduceOp::RedOpType op) {
   }
 }
 
+std::vector<shm::Array> arrays_of(const Tensors& wholes, const Tensors& pieces) {
+  std::vector<shm::Array> arrays;
+  arrays.reserve(wholes.size());
+  for (std::size_t index = 0; index < wholes.size(); ++index) {
+    arrays.push_back(
+        {bytes_of(wholes[index]).data(), wholes[index].numel(), bytes_of(pieces[index]).data()});
+  }
+  return arrays;
+}
+
+bool is_evenly_cut(const at::Tensor& whole, const at::Tensor& piece, int ranks) {
+  return is_one_plain_tensor({whole}) && is_one_plain_tensor({piece}) &&
+         whole.dtype() == piece.dtype() && whole.numel() == piece.numel() * ranks;
+}
+
 class AllReduce {
  public:
-  AllReduce(const Call& call, int rank, int ranks, c10d::ReduceOp::RedOpType op,
+  AllReduce(const ShmCall& call, int rank, int ranks, c10d::ReduceOp::RedOpType op,
             at::ScalarType dtype)
       : call_(call), rank_(rank), ranks_(ranks), op_(op), dtype_(dtype) {}
 
@@ -137,7 +144,7 @@ class AllReduce {
     }
   }
 
-  const Call& call_;
+  const ShmCall& call_;
   int rank_;
   int ranks_;
   c10d::ReduceOp::RedOpType op_;
@@ -180,7 +187,8 @@ ShmBackend::WorkPtr ShmBackend::allreduce(Tensors& tensors, const c10d::Allreduc
   const char* name = name_if_supported(options.reduceOp);
   if (name == nullptr || !is_one_plain_tensor(tensors)) return gloo_->allreduce(tensors, options);
   if (size_ == 1) return finished(tensors);
-  const Call call{exchange_, describe_call(name, tensors[0]), first_set(options.timeout, timeout_)};
+  const ShmCall call{exchange_, describe_call(name, tensors[0]),
+                     first_set(options.timeout, timeout_)};
   const at::AutoDispatchBelowADInplaceOrView no_autograd;
   for_each_piece(bytes_of(tensors[0]),
                  AllReduce(call, rank_, size_, options.reduceOp, tensors[0].scalar_type()));
@@ -192,8 +200,8 @@ ShmBackend::WorkPtr ShmBackend::broadcast(Tensors& tensors, const c10d::Broadcas
   TORCH_CHECK(options.rootRank >= 0 && options.rootRank < size_, "invalid root ", options.rootRank);
   if (size_ == 1) return finished(tensors);
   const auto root = static_cast<int>(options.rootRank);
-  const Call call{exchange_, describe_call(fmt::format("broadcast (from {})", root), tensors[0]),
-                  first_set(options.timeout, timeout_)};
+  const ShmCall call{exchange_, describe_call(fmt::format("broadcast (from {})", root), tensors[0]),
+                     first_set(options.timeout, timeout_)};
   for_each_piece(bytes_of(tensors[0]), [&](Bytes piece, std::size_t /*offset*/) {
     if (rank_ == root) copy_bytes(exchange_.outbox(), piece.data(), piece.size());
     call.meet();
@@ -211,8 +219,8 @@ ShmBackend::WorkPtr ShmBackend::allgather(std::vector<Tensors>& outputs, Tensors
       std::cmp_not_equal(outputs[0].size(), size_) || !std::ranges::all_of(outputs[0], fits)) {
     return gloo_->allgather(outputs, inputs, options);
   }
-  const Call call{exchange_, describe_call("all_gather", inputs[0]),
-                  first_set(options.timeout, timeout_)};
+  const ShmCall call{exchange_, describe_call("all_gather", inputs[0]),
+                     first_set(options.timeout, timeout_)};
   for_each_piece(bytes_of(inputs[0]), [&](Bytes piece, std::size_t offset) {
     copy_bytes(exchange_.outbox(), piece.data(), piece.size());
     call.meet();
@@ -222,6 +230,33 @@ ShmBackend::WorkPtr ShmBackend::allgather(std::vector<Tensors>& outputs, Tensors
     }
   });
   return finished(outputs[0]);
+}
+
+void ShmBackend::reduce_pieces(std::string call, const Tensors& wholes, const Tensors& pieces) {
+  shm::reduce_scatter({exchange_, std::move(call), timeout_}, arrays_of(wholes, pieces),
+                      wholes.at(0).scalar_type());
+}
+
+void ShmBackend::gather_pieces(std::string call, const Tensors& wholes, const Tensors& pieces) {
+  shm::all_gather({exchange_, std::move(call), timeout_}, arrays_of(wholes, pieces),
+                  wholes.at(0).scalar_type());
+}
+
+ShmBackend::WorkPtr ShmBackend::_reduce_scatter_base(at::Tensor& output, at::Tensor& input,
+                                                     const c10d::ReduceScatterOptions& options) {
+  if (options.reduceOp != c10d::ReduceOp::SUM || !input.is_floating_point() ||
+      !is_evenly_cut(input, output, size_) || output.is_alias_of(input)) {
+    return gloo_->_reduce_scatter_base(output, input, options);
+  }
+  reduce_pieces(describe_call("reduce_scatter", input), {input}, {output});
+  return finished({output});
+}
+
+ShmBackend::WorkPtr ShmBackend::_allgather_base(at::Tensor& output, at::Tensor& input,
+                                                const c10d::AllgatherOptions& options) {
+  if (!is_evenly_cut(output, input, size_)) return gloo_->_allgather_base(output, input, options);
+  gather_pieces(describe_call("all_gather", input), {output}, {input});
+  return finished({output});
 }
 
 ShmBackend::WorkPtr ShmBackend::barrier(const c10d::BarrierOptions& options) {

@@ -10,9 +10,9 @@
 
 namespace ddplaunch {
 
-// All-reduce, broadcast, all-gather and barrier through shared memory, for CPU ranks on one host.
-// They run on the calling thread, as the work is all the CPU's and no other thread has a core.
-// Gloo does everything else.
+// All-reduce, reduce-scatter, broadcast, all-gather and barrier through shared memory, for CPU
+// ranks on one host. They run on the calling thread, as the work is all the CPU's and no other
+// thread has a core. Gloo does everything else.
 class ShmBackend final : public c10d::Backend {
  public:
   using Tensors = std::vector<at::Tensor>;
@@ -27,6 +27,11 @@ class ShmBackend final : public c10d::Backend {
 
   void note_progress() { exchange_.note_progress(); }
 
+  // c10d's coalesced reduce-scatter and all-gather, but with no padding: pieces are as Cut has
+  // them. The tensors are contiguous and of one dtype.
+  void reduce_pieces(std::string call, const Tensors& wholes, const Tensors& pieces);
+  void gather_pieces(std::string call, const Tensors& wholes, const Tensors& pieces);
+
   // NOLINTNEXTLINE(readability-const-return-type): c10d's signature.
   const std::string getBackendName() const override { return "shm"; }
 
@@ -34,6 +39,10 @@ class ShmBackend final : public c10d::Backend {
   WorkPtr broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override;
   WorkPtr allgather(std::vector<Tensors>& outputs, Tensors& inputs,
                     const c10d::AllgatherOptions& options) override;
+  WorkPtr _reduce_scatter_base(at::Tensor& output, at::Tensor& input,
+                               const c10d::ReduceScatterOptions& options) override;
+  WorkPtr _allgather_base(at::Tensor& output, at::Tensor& input,
+                          const c10d::AllgatherOptions& options) override;
   WorkPtr barrier(const c10d::BarrierOptions& options) override;
 
   WorkPtr reduce(Tensors& tensors, const c10d::ReduceOptions& options) override {

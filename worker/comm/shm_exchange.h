@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <exception>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -23,6 +24,8 @@ class ShmExchange {
   // With `spin`, a rank polls for a moment before it sleeps. That needs a core for each rank.
   ShmExchange(ShmSegment segment, int rank, int ranks, bool spin);
 
+  int rank() const { return rank_; }
+  int ranks() const { return ranks_; }
   std::byte* outbox() const { return box(rank_, round_ + 1); }
 
   // Ends the round. Throws, now and ever after, if a rank is in another `call`, has gone, or has
@@ -54,6 +57,15 @@ class ShmExchange {
   bool spin_;
   std::uint32_t round_ = 0;  // Wraps around, as do the counters in shared memory.
   std::exception_ptr failure_;
+};
+
+// One collective on its way through the exchange.
+struct ShmCall {
+  ShmExchange& exchange;
+  std::string description;
+  std::chrono::milliseconds timeout;
+
+  void meet() const { exchange.meet(description, timeout); }
 };
 
 }  // namespace ddplaunch

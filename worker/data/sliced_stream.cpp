@@ -17,7 +17,7 @@ namespace {
 constexpr int kMaxWorkers = 256;
 
 struct BatchInTransit {
-  BatchInTransit(UploadLane& lane, Cut cut) : upload(lane, std::move(cut)) {}
+  BatchInTransit(UploadLane& lane, Slicing cut) : upload(lane, std::move(cut)) {}
 
   detail::AnyBatch batch;
   Upload upload;
@@ -132,7 +132,7 @@ class SlicedStream final : public ResumableStream {
 
   std::shared_ptr<BatchInTransit> fetch(std::size_t reader, std::size_t step) const {
     const auto samples = order_->slice(step, group_.rank(), group_.size());
-    Cut cut;
+    Slicing cut;
     if (samples.empty()) cut.keep = [](std::int64_t /*samples*/) { return detail::Rows{}; };
     auto sent = std::make_shared<BatchInTransit>(lane_, std::move(cut));
     sent->batch = readers_[reader]({samples.data(), samples.size()}, sent->upload);

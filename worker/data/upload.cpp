@@ -40,7 +40,7 @@ void UploadLane::pace(c10::Stream consumer) {
   handovers_.pop_front();
 }
 
-Upload::Upload(UploadLane& lane, Cut cut)
+Upload::Upload(UploadLane& lane, Slicing cut)
     : lane_(lane),
       cut_(std::move(cut)),
       reader_stream_(lane.current_stream()),

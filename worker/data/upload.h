@@ -33,7 +33,7 @@ class UploadLane {
 };
 
 // Which of a batch's samples, along `dim`, are this rank's.
-struct Cut {
+struct Slicing {
   std::int64_t dim = 0;
   std::function<detail::Rows(std::int64_t samples)> keep{};  // Empty keeps all.
 };
@@ -41,7 +41,7 @@ struct Cut {
 // One batch on its way. Any one thread places its parts, and then the training thread takes it.
 class Upload final : public detail::Placer {
  public:
-  Upload(UploadLane& lane, Cut cut);
+  Upload(UploadLane& lane, Slicing cut);
 
   void place(at::Tensor& tensor) override;
   detail::Rows rows_to_keep(std::int64_t rows) override;
@@ -54,7 +54,7 @@ class Upload final : public detail::Placer {
   void cut(at::Tensor& tensor);
 
   UploadLane& lane_;
-  Cut cut_;
+  Slicing cut_;
   std::optional<c10::Stream> reader_stream_;
   c10::Event copied_;
   std::vector<at::Tensor> on_device_;

@@ -45,12 +45,13 @@ StoredTensors open_safetensors(const std::filesystem::path& path) {
   for (auto& field : safetensors::parse_header(
            file.read_at(safetensors::kLengthBytes, header_bytes), file.size() - data_start)) {
     // Opened each time, as a checkpoint of many ranks has more files than a process may hold open.
-    auto fill = [path, offset = data_start + field.offset,
-                 dtype = field.dtype](const at::Tensor& host) {
+    const auto fill = [path, start = data_start + field.offset, dtype = field.dtype](
+                          std::int64_t first, const at::Tensor& host) {
       HostBuffer staging;
-      fill_from(DiskFile::open(path), offset, *dtype, host, staging);
+      fill_from(DiskFile::open(path), start + dtype->bytes * first, *dtype, host, staging);
     };
-    tensors[field.name] = {field.dtype->type, std::move(field.shape), std::move(fill)};
+    tensors[field.name] = {field.dtype->type, std::move(field.shape), std::bind_front(fill, 0),
+                           fill};
   }
   return tensors;
 }

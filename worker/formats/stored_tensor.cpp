@@ -13,6 +13,16 @@ at::Tensor StoredTensor::read() const {
   return values;
 }
 
+StoredTensor StoredTensor::part(std::int64_t first, std::int64_t count) const {
+  return {dtype, {count}, [whole = *this, first, count](const at::Tensor& flat) {
+            if (whole.fill_part) {
+              whole.fill_part(first, flat);
+            } else {
+              flat.copy_(whole.read().view(-1).narrow(0, first, count));
+            }
+          }};
+}
+
 void InPlaceReader::read(const StoredTensor& stored, const at::Tensor& target) {
   const c10::InferenceMode as_it_was_made(target.is_inference());
   const at::Tensor values = target.detach();

@@ -18,8 +18,12 @@ struct StoredTensor {
   std::vector<std::int64_t> shape;
   // Takes a host tensor of that shape, with any dtype and strides.
   std::function<void(const at::Tensor& host)> fill;
+  // Takes a flat one, for the values from `first` on. Unset if the file cannot give just those.
+  std::function<void(std::int64_t first, const at::Tensor& flat)> fill_part{};
 
   at::Tensor read() const;
+  // Some of its values, counted in row-major order.
+  StoredTensor part(std::int64_t first, std::int64_t count) const;
 };
 
 using StoredTensors = std::map<std::string, StoredTensor>;

@@ -40,7 +40,6 @@ State& state_of(torch::optim::Optimizer& optimizer, const at::Tensor& parameter,
 
 template <class Options, class State, class Kernel>
 void fused_step(torch::optim::Optimizer& optimizer, Kernel kernel) {
-  const at::NoGradGuard no_grad;
   for (auto& group : optimizer.param_groups()) {
     const auto& options = static_cast<const Options&>(group.options());
     std::map<std::tuple<std::int64_t, c10::DeviceIndex, at::ScalarType>, AdamCall> calls;
@@ -67,30 +66,28 @@ void fused_step(torch::optim::Optimizer& optimizer, Kernel kernel) {
   }
 }
 
+template <class Options, class State, class Stock, class Kernel>
+at::Tensor adam_step(Stock& optimizer, const torch::optim::Optimizer::LossClosure& closure,
+                     Kernel kernel) {
+  return take_step(optimizer, closure, state_tensors<State>, [&] {
+    if (can_fuse(optimizer, state_tensors<State>)) {
+      fused_step<Options, State>(optimizer, kernel);
+    } else {
+      optimizer.Stock::step();
+    }
+  });
+}
+
 }  // namespace
 
 torch::Tensor AdamW::step(LossClosure closure) {
-  using State = torch::optim::AdamWParamState;
-  torch::Tensor loss = begin_step(*this, closure);
-  if (can_fuse(*this, state_tensors<State>)) {
-    fused_step<torch::optim::AdamWOptions, State>(
-        *this, [](const auto&... arguments) { at::_fused_adamw_(arguments...); });
-  } else {
-    torch::optim::AdamW::step();
-  }
-  return loss;
+  return adam_step<torch::optim::AdamWOptions, torch::optim::AdamWParamState, torch::optim::AdamW>(
+      *this, closure, [](const auto&... arguments) { at::_fused_adamw_(arguments...); });
 }
 
 torch::Tensor Adam::step(LossClosure closure) {
-  using State = torch::optim::AdamParamState;
-  torch::Tensor loss = begin_step(*this, closure);
-  if (can_fuse(*this, state_tensors<State>)) {
-    fused_step<torch::optim::AdamOptions, State>(
-        *this, [](const auto&... arguments) { at::_fused_adam_(arguments...); });
-  } else {
-    torch::optim::Adam::step();
-  }
-  return loss;
+  return adam_step<torch::optim::AdamOptions, torch::optim::AdamParamState, torch::optim::Adam>(
+      *this, closure, [](const auto&... arguments) { at::_fused_adam_(arguments...); });
 }
 
 }  // namespace ddplaunch

@@ -1,9 +1,11 @@
 #include "worker/optim/fusion.h"
 
+#include <ATen/autocast_mode.h>
 #include <c10/core/GradMode.h>
 
 #include <algorithm>
 
+#include "worker/optim/piece_step.h"
 #include "worker/parallel/unreduced.h"
 
 namespace ddplaunch {
@@ -24,8 +26,9 @@ bool is_laid_out_like(const at::Tensor& tensor, const at::Tensor& parameter) {
 
 }  // namespace
 
-at::Tensor begin_step(const torch::optim::Optimizer& optimizer,
-                      const torch::optim::Optimizer::LossClosure& closure) {
+at::Tensor take_step(const torch::optim::Optimizer& optimizer,
+                     const torch::optim::Optimizer::LossClosure& closure,
+                     const StateTensors& state_tensors, const std::function<void()>& update) {
   at::Tensor loss;
   if (closure) {
     const c10::AutoGradMode with_gradients(true);
@@ -36,6 +39,11 @@ at::Tensor begin_step(const torch::optim::Optimizer& optimizer,
       UnreducedGradients::instance().require_reduced(parameter);
     }
   }
+  const at::NoGradGuard no_grad;
+  const PieceStep pieces(optimizer, state_tensors);
+  update();
+  pieces.gather();
+  at::autocast::clear_cache();  // It holds casts of the old weights.
   return loss;
 }
 

@@ -11,9 +11,11 @@ namespace ddplaunch {
 
 using StateTensors = std::function<std::vector<at::Tensor>(torch::optim::OptimizerParamState&)>;
 
-// Runs the closure, if there is one, and returns its loss. Then throws if any gradient is local.
-at::Tensor begin_step(const torch::optim::Optimizer& optimizer,
-                      const torch::optim::Optimizer::LossClosure& closure);
+// Runs the closure, if there is one, and returns its loss. Throws if any gradient is local, and
+// otherwise calls `update`, which sees this rank's piece of each split parameter.
+at::Tensor take_step(const torch::optim::Optimizer& optimizer,
+                     const torch::optim::Optimizer::LossClosure& closure,
+                     const StateTensors& state_tensors, const std::function<void()>& update);
 
 // Whether LibTorch's fused kernels are right for every parameter that has a gradient. They walk
 // a parameter, its gradient and its state as flat arrays, and do not check that the layouts agree.

@@ -66,15 +66,14 @@ void fused_step(torch::optim::Optimizer& optimizer,
 }  // namespace
 
 torch::Tensor SGD::step(LossClosure closure) {
-  torch::Tensor loss = begin_step(*this, closure);
-  if (can_fuse(*this, momentum_of) &&
-      std::ranges::none_of(param_groups(), has_16_bits_on_the_cpu)) {
-    const at::NoGradGuard no_grad;
-    for (const auto& group : param_groups()) fused_step(*this, group);
-  } else {
-    torch::optim::SGD::step();
-  }
-  return loss;
+  return take_step(*this, closure, momentum_of, [&] {
+    if (can_fuse(*this, momentum_of) &&
+        std::ranges::none_of(param_groups(), has_16_bits_on_the_cpu)) {
+      for (const auto& group : param_groups()) fused_step(*this, group);
+    } else {
+      torch::optim::SGD::step();
+    }
+  });
 }
 
 }  // namespace ddplaunch

@@ -7,6 +7,7 @@
 
 #include "worker/comm/collectives.h"
 #include "worker/parallel/unreduced.h"
+#include "worker/sharding/division.h"
 
 namespace ddplaunch {
 namespace {
@@ -14,15 +15,20 @@ namespace {
 // As in torch::nn::utils::clip_grad_norm_, whose results ours should match.
 constexpr double kNormEpsilon = 1e-6;
 
-std::vector<at::Tensor> distinct_gradients(const std::vector<at::Tensor>& parameters) {
-  std::vector<at::Tensor> gradients;
+struct Gradients {
+  std::vector<at::Tensor> wholes;
+  std::vector<at::Tensor> pieces;
+};
+
+Gradients distinct_gradients(const std::vector<at::Tensor>& parameters) {
+  Gradients gradients;
   std::unordered_set<const c10::TensorImpl*> seen;  // parameters() lists a tied weight twice.
   for (const at::Tensor& parameter : parameters) {
-    if (!parameter.grad().defined() || !seen.insert(parameter.unsafeGetTensorImpl()).second) {
-      continue;
-    }
+    const at::Tensor& gradient = parameter.grad();
+    if (!gradient.defined() || !seen.insert(parameter.unsafeGetTensorImpl()).second) continue;
     UnreducedGradients::instance().require_reduced(parameter);
-    gradients.push_back(parameter.grad());
+    const bool is_piece = mark_of(gradient) != nullptr || shard_division_of(parameter) != nullptr;
+    (is_piece ? gradients.pieces : gradients.wholes).push_back(gradient);
   }
   return gradients;
 }
@@ -40,22 +46,36 @@ double joint_norm(const std::vector<at::Tensor>& gradients) {
   return at::stack(norms).cpu().to(at::kDouble).norm().item<double>();
 }
 
+double norm_over_ranks(const Group& group, const Gradients& gradients, const char* caller) {
+  const at::NoGradGuard no_grad;
+  const IgnoreMarks pieces_are_added_up;
+  // Whole gradients are equal, but unlike processors round their norm differently. Take rank 0's.
+  std::vector<double> parts{group.rank() == 0 ? joint_norm(gradients.wholes) : 0,
+                            std::pow(joint_norm(gradients.pieces), 2)};
+  all_reduce(group, parts, Op::kSum, caller);
+  return std::hypot(parts[0], std::sqrt(parts[1]));
+}
+
 }  // namespace
+
+double gradient_norm(const Group& group, const std::vector<at::Tensor>& parameters,
+                     const char* caller) {
+  return norm_over_ranks(group, distinct_gradients(parameters), caller);
+}
 
 double clip_grad_norm(const Group& group, const std::vector<at::Tensor>& parameters, double max) {
   if (std::isnan(max) || max < 0) {
     throw Error("clip_grad_norm's limit is {}, but a norm is never below 0.", max);
   }
-  const at::NoGradGuard no_grad;
-  const std::vector<at::Tensor> gradients = distinct_gradients(parameters);
-  // The gradients are equal, but unlike processors round their norm differently. Take rank 0's.
-  std::vector<double> norm{group.rank() == 0 ? joint_norm(gradients) : 0};
-  all_reduce(group, norm, Op::kSum, "ctx.clip_grad_norm");
-  const double scale = max / (norm[0] + kNormEpsilon);
-  if (scale < 1 || std::isnan(norm[0])) {
-    for (const at::Tensor& gradient : gradients) gradient.mul_(scale);
+  const Gradients gradients = distinct_gradients(parameters);
+  const double norm = norm_over_ranks(group, gradients, "ctx.clip_grad_norm");
+  const double scale = max / (norm + kNormEpsilon);
+  if (scale < 1 || std::isnan(norm)) {
+    const at::NoGradGuard no_grad;
+    for (const at::Tensor& gradient : gradients.wholes) gradient.mul_(scale);
+    for (const at::Tensor& gradient : gradients.pieces) gradient.mul_(scale);
   }
-  return norm[0];
+  return norm;
 }
 
 }  // namespace ddplaunch

@@ -1,8 +1,6 @@
 #include "worker/parallel/data_parallel.h"
 
 #include <ATen/ATen.h>
-#include <fmt/ranges.h>
-#include <torch/csrc/autograd/autograd.h>
 
 #include <algorithm>
 #include <ranges>
@@ -16,46 +14,25 @@ namespace ddplaunch {
 namespace {
 
 // Each replica's own ballot follows these.
-enum CommonField : std::uint8_t { kRandomDigest, kCallWeight, kCallsDigest };
+enum CommonField : std::uint8_t { kRandomDigest, kCallWeight, kCallsDigest, kTurnsDigest };
 
 }  // namespace
 
-// One replica's part in a backward.
-struct DataParallel::Role {
-  Replica* replica;
-  bool allowed;  // By options.only.
-  Replica::Reach reach;
-  bool reached = false;
-  std::size_t ballot_offset = 0;
-  std::optional<double> factor{};  // For the loss's gradients. Set if the replica takes part.
-
-  bool takes_part() const { return factor.has_value(); }
-  // A find_unused replica that one call skips has still seen that call's samples.
-  bool is_concerned() const { return allowed && (reached || replica->finds_unused()); }
-};
-
-struct DataParallel::Pass {
-  const at::Tensor& loss;
-  const BackwardOptions& options;
-  std::vector<Role> roles{};
-  std::vector<at::Tensor> replicated_leaves{};
-  std::vector<at::Tensor> other_leaves{};
-
-  void accumulate();
-  void run_autograd(std::vector<at::Tensor> given_zeros);
-};
-
-Replica& DataParallel::replicate(Model model, const ReplicaOptions& options) {
-  if (options.bucket_bytes == 0) throw Error("bucket_bytes is 0. Leave it out, for 25 MiB.");
+void DataParallel::require_not_replicated(const Model& model) const {
   for (const NamedTensor& named : model.parameters) {
     const auto found = owners_.find(named.tensor.unsafeGetTensorImpl());
     if (found == owners_.end()) continue;
     throw Error(
-        "parameter '{}' of {} is replicated already, as {}. Replicate each module once, and "
-        "modules that share weights together, under one parent.",
+        "parameter '{}' of {} is replicated already, as {}. Replicate each module once, after "
+        "sharding its blocks, and modules that share weights together, under one parent.",
         named.name, model.name,
         replicas_[found->second.replica].parameters()[found->second.parameter].full_name());
   }
+}
+
+Replica& DataParallel::replicate(Model model, const ReplicaOptions& options) {
+  if (options.bucket_bytes == 0) throw Error("bucket_bytes is 0. Leave it out, for 25 MiB.");
+  require_not_replicated(model);
   Replica& replica = replicas_.emplace_back(std::move(model), options, group_, queue_);
   for (std::size_t index = 0; index < replica.parameters().size(); ++index) {
     owners_[replica.parameters()[index].tensor().unsafeGetTensorImpl()] = {
@@ -64,7 +41,8 @@ Replica& DataParallel::replicate(Model model, const ReplicaOptions& options) {
   return replica;
 }
 
-void DataParallel::backward(const at::Tensor& loss, const BackwardOptions& options) {
+void DataParallel::backward(const at::Tensor& loss, const BackwardOptions& options,
+                            double loss_scale) {
   if (options.weight < 0) {
     throw Error("ctx.backward's weight is {}, but it counts samples. Give 0 or more.",
                 options.weight);
@@ -77,17 +55,20 @@ void DataParallel::backward(const at::Tensor& loss, const BackwardOptions& optio
         "an earlier ctx.backward threw, which left the ranks out of step. Let that exception end "
         "the trainer.");
   }
-  Pass pass = survey(loss, options);
+  Graph graph = graph_of(loss);
+  BackwardPass pass{
+      .loss = loss, .options = options, .loss_scale = loss_scale, .turns = Turns(graph.turns)};
+  survey(std::move(graph.leaves), pass);
   if (options.sync) {
     reduce(pass);
   } else {
-    pass.accumulate();
+    accumulate(pass);
   }
   interrupted_ = false;
 }
 
-DataParallel::Pass DataParallel::survey(const at::Tensor& loss, const BackwardOptions& options) {
-  Pass pass{.loss = loss, .options = options};
+void DataParallel::survey(std::vector<at::Tensor> leaves, BackwardPass& pass) {
+  const BackwardOptions& options = pass.options;
   for (Replica& replica : replicas_) {
     const auto is_this = [&](const Replica& listed) { return &listed == &replica; };
     pass.roles.push_back({
@@ -96,38 +77,52 @@ DataParallel::Pass DataParallel::survey(const at::Tensor& loss, const BackwardOp
         .reach = Replica::Reach(replica.parameters().size()),
     });
   }
-  for (at::Tensor& leaf : leaves_of(loss)) {
+  for (at::Tensor& leaf : leaves) {
     const auto found = owners_.find(leaf.unsafeGetTensorImpl());
     if (found == owners_.end()) {
-      if (options.only.empty()) pass.other_leaves.push_back(std::move(leaf));
+      if (!options.only.empty()) continue;
+      if (const Division* shard = shard_division_of(leaf)) {
+        throw Error("{} is in no replica. Pass the model that holds its block to ctx.replicate.",
+                    shard->name());
+      }
+      pass.other_leaves.push_back(std::move(leaf));
     } else if (Role& role = pass.roles[found->second.replica]; role.allowed) {
       role.reach[found->second.parameter] = true;
       role.reached = true;
       pass.replicated_leaves.push_back(std::move(leaf));
     }
   }
-  return pass;
 }
 
-void DataParallel::Pass::accumulate() {
-  if (options.weight == 0) return;
-  for (Role& role : roles) {
-    if (!role.is_concerned()) continue;
+void DataParallel::accumulate(BackwardPass& pass) {
+  const std::vector<std::int64_t> tally =
+      pass.has_turns() ? vote(pass) : std::vector<std::int64_t>();
+  if (pass.call_weight == 0) return;
+  for (Role& role : pass.roles) {
+    bool takes_part = role.is_concerned();
+    if (pass.has_turns() && role.allowed) {
+      const auto votes = std::span(tally).subspan(role.ballot_offset);
+      role.replica->reach_shards_alike(votes, role.reach);
+      takes_part = takes_part || Replica::is_elected(votes);
+    }
+    if (!takes_part) continue;
     role.replica->inspect();
-    role.factor = role.replica->begin_accumulation(role.reach, options.weight);
+    role.factor =
+        role.replica->begin_accumulation(role.reach, pass.options.weight, pass.call_weight);
   }
-  run_autograd({});
-  for (const Role& role : roles) {
+  pass.run({});
+  block_traffic_.settle();
+  for (const Role& role : pass.roles) {
     if (role.factor) role.replica->end_accumulation(role.reach);
   }
 }
 
 // One small host collective settles which replicas are reduced and what the weights add up to, so
 // ranks whose graphs differ still make the same calls.
-std::vector<std::int64_t> DataParallel::vote(Pass& pass) {
+std::vector<std::int64_t> DataParallel::vote(BackwardPass& pass) {
   const std::int64_t digest = random_.digest_if_drawn();
   const std::int64_t calls = group_.lockstep().digest();
-  std::vector<std::int64_t> ballot{digest, pass.options.weight, calls};
+  std::vector<std::int64_t> ballot{digest, pass.options.weight, calls, pass.turns.digest()};
   for (Role& role : pass.roles) {
     Replica& replica = *role.replica;
     const bool has_no_graph = !pass.loss.requires_grad();
@@ -152,17 +147,29 @@ std::vector<std::int64_t> DataParallel::vote(Pass& pass) {
         "different collective calls. Every rank must make the same ones, with tensors of one size "
         "and dtype. On one node, ddplaunch names the calls.");
   }
+  if (ballot[kCallWeight] > 0 && ballot[kTurnsDigest] != pass.turns.digest() * group_.size()) {
+    throw Error(
+        "the ranks' losses come through different calls of Sharded or SyncBatchNorm modules, whose "
+        "backward needs every rank. Compute the loss through the same ones on all ranks, also "
+        "where the weight is 0.");
+  }
+  if (pass.has_turns()) pass.call_weight = ballot[kCallWeight];
   random_.warn_if_twins(digest, ballot[kRandomDigest]);
   return ballot;
 }
 
-void DataParallel::reduce(Pass& pass) {
+void DataParallel::reduce(BackwardPass& pass) {
   const std::vector<std::int64_t> tally = vote(pass);
   const auto tally_of = [&](const Role& role) {
     return std::span(tally).subspan(role.ballot_offset);
   };
 
   std::vector<BucketQueue::Source> sources;
+  // Buckets wait for the turns, since ranks would not agree on which of the two is ready first.
+  if (pass.has_turns() && pass.call_weight > 0) {
+    sources.push_back(&pass.turns);
+    pass.turns.after_last = [&] { queue_.submit(&pass.turns, [] {}, /*is_last=*/true); };
+  }
   std::vector<at::Tensor> given_zeros;
   // A module that was replicated later mostly lies nearer the loss, so its buckets fill first.
   for (Role& role : pass.roles | std::views::reverse) {
@@ -177,10 +184,11 @@ void DataParallel::reduce(Pass& pass) {
           "rank the same list.");
     }
     if (!role.is_concerned()) replica.inspect();
-    role.factor =
-        replica.begin_reduction(tally_of(role), role.reach, pass.loss, pass.options.weight);
+    role.factor = replica.begin_reduction(tally_of(role), role.reach, pass.loss,
+                                          pass.options.weight, pass.call_weight);
     if (replica.bucket_source() != nullptr) sources.push_back(replica.bucket_source());
     if (pass.options.weight == 0) role.reach.assign(role.reach.size(), false);
+    replica.reach_shards_alike(tally_of(role), role.reach);
     std::ranges::move(replica.unreached_by(role.reach), std::back_inserter(given_zeros));
   }
   if (tally[kCallWeight] > 0 && std::ranges::none_of(pass.roles, &Role::takes_part)) {
@@ -190,48 +198,11 @@ void DataParallel::reduce(Pass& pass) {
   }
 
   queue_.expect(sources);
-  pass.run_autograd(std::move(given_zeros));
-  queue_.await_all();
+  pass.run(std::move(given_zeros));
+  block_traffic_.settle();
+  queue_.require_all_started();
   for (const Role& role : pass.roles) {
     if (role.factor) role.replica->end_reduction(tally_of(role));
-  }
-}
-
-void DataParallel::Pass::run_autograd(std::vector<at::Tensor> given_zeros) {
-  std::vector<at::Tensor> roots = std::move(given_zeros);
-  std::vector<at::Tensor> seeds;
-  seeds.reserve(roots.size() + 1);
-  for (const at::Tensor& root : roots) {
-    seeds.push_back(at::zeros({}, root.options()).expand_as(root));
-  }
-  std::vector<at::Tensor> targets;  // Empty means every leaf.
-  if (!options.only.empty()) {
-    targets = roots;
-    targets.insert(targets.end(), replicated_leaves.begin(), replicated_leaves.end());
-  }
-
-  // The factor goes in as the loss's own gradient, which costs no pass over the parameters'. Only
-  // replicas that have accumulated different weights need theirs scaled as they arrive.
-  const auto first = std::ranges::find_if(roles, &Role::takes_part);
-  const double seed = first == roles.end() || options.weight == 0 ? 1 : first->factor.value_or(1);
-  // With weight 0 the loss's graph is not run at all, since 0 times NaN is NaN.
-  if (options.weight > 0 && !(replicated_leaves.empty() && other_leaves.empty())) {
-    roots.push_back(loss);
-    seeds.push_back(at::full(loss.sizes(), seed, loss.options()));
-    for (const at::Tensor& leaf : other_leaves) {
-      UnreducedGradients::instance().note(
-          leaf, fmt::format("a tensor of shape {} that is in no replica", leaf.sizes().vec()),
-          LocalBecause::kNotReplicated);
-    }
-  }
-  if (roots.empty()) return;
-
-  for (const Role& role : roles) {
-    if (role.factor) role.replica->expect_gradients(options.weight == 0 ? 1 : *role.factor / seed);
-  }
-  torch::autograd::backward(roots, seeds, options.retain_graph, /*create_graph=*/false, targets);
-  for (const Role& role : roles) {
-    if (role.factor) role.replica->expect_gradients(std::nullopt);
   }
 }
 

@@ -10,18 +10,31 @@ namespace {
 
 using torch::autograd::Node;
 
-// Calls `visit` once for each node of the loss's graph.
+// Calls `visit` once for each node of the loss's graph, and says whether it is a Turn.
 template <class Visit>
 void walk_graph(const at::Tensor& loss, Visit visit) {
-  std::vector<const Node*> unvisited{loss.grad_fn().get()};
-  ska::flat_hash_set<const Node*> seen;
+  std::vector<std::pair<const Node*, Turn*>> unvisited;
+  ska::flat_hash_map<const Node*, Turn*> seen;
+  const auto reach = [&](Node* node) -> Turn* {
+    if (node == nullptr) return nullptr;
+    const auto [found, is_new] = seen.emplace(node, nullptr);
+    if (is_new) {
+      found->second = dynamic_cast<Turn*>(node);
+      unvisited.emplace_back(node, found->second);
+    }
+    return found->second;
+  };
+  reach(loss.grad_fn().get());
   while (!unvisited.empty()) {
-    const Node* node = unvisited.back();
+    const auto [node, turn] = unvisited.back();
     unvisited.pop_back();
-    visit(*node);
+    visit(*node, turn);
+    if (turn != nullptr && turn->fronts_leaves()) continue;
     for (const auto& edge : node->next_edges()) {
-      const Node* next = edge.function.get();
-      if (next != nullptr && seen.insert(next).second) unvisited.push_back(next);
+      const Turn* next = reach(edge.function.get());
+      // Such a node has an edge for each of a block's weights, used or not.
+      if (next != nullptr && next->fronts_leaves())
+        reach(next->next_edge(edge.input_nr).function.get());
     }
   }
 }
@@ -36,21 +49,22 @@ const at::Tensor* leaf_at(const Node* node) {
 
 }  // namespace
 
-std::vector<at::Tensor> leaves_of(const at::Tensor& loss) {
+Graph graph_of(const at::Tensor& loss) {
   if (!loss.requires_grad()) return {};
-  if (loss.is_leaf()) return {loss};
-  std::vector<at::Tensor> leaves;
-  walk_graph(loss, [&](const Node& node) {
-    if (const at::Tensor* leaf = leaf_at(&node)) leaves.push_back(*leaf);
+  if (loss.is_leaf()) return {.leaves = {loss}};
+  Graph graph;
+  walk_graph(loss, [&](const Node& node, Turn* turn) {
+    if (const at::Tensor* leaf = leaf_at(&node)) graph.leaves.push_back(*leaf);
+    if (turn != nullptr) graph.turns.push_back(turn);
   });
-  return leaves;
+  return graph;
 }
 
 // Autograd runs nodes from the latest to the earliest, and a leaf is done after its first use.
 Arrivals foresee_arrivals(const at::Tensor& loss) {
   if (!loss.requires_grad() || loss.is_leaf()) return {};
   std::vector<const Node*> nodes;
-  walk_graph(loss, [&](const Node& node) { nodes.push_back(&node); });
+  walk_graph(loss, [&](const Node& node, Turn* /*turn*/) { nodes.push_back(&node); });
   std::ranges::stable_sort(nodes, std::greater(), &Node::sequence_nr);
   Arrivals arrivals;
   std::int64_t turn = 0;

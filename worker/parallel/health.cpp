@@ -26,9 +26,17 @@ std::string checksums_of(const std::vector<const Parameter*>& parameters, c10::D
   std::vector<at::Tensor> sums;
   sums.reserve(parameters.size());
   for (const Parameter* parameter : parameters) {
-    sums.push_back(checksum_of(parameter->tensor()).to(device));
+    sums.push_back(parameter->is_shard() ? at::zeros({}, at::device(device).dtype(at::kInt))
+                                         : checksum_of(parameter->tensor()).to(device));
   }
   const at::Tensor all = at::stack(sums).cpu();
+  auto* sum = all.mutable_data_ptr<int>();
+  for (const Parameter* parameter : parameters) {
+    const Division* division = parameter->division();
+    if (division != nullptr)
+      *sum ^= static_cast<int>(std::hash<float>()(static_cast<float>(division->latest_rate)));
+    ++sum;
+  }
   return {static_cast<const char*>(all.const_data_ptr()), all.nbytes()};
 }
 

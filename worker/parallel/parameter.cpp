@@ -23,6 +23,13 @@ class Parameter::ArrivalHook final : public torch::autograd::FunctionPreHook {
   variable_list operator()(const variable_list& gradients) override {
     at::Tensor gradient = gradients[0];
     if (!gradient.defined()) return gradients;
+    // A block's own backward delivers its shards' gradients another way.
+    if (state_->is_shard) {
+      throw Error(
+          "the loss uses {} directly, but that is only this rank's piece of a sharded weight. Use "
+          "it only through its block's forward; for a penalty on its size, use weight_decay.",
+          state_->full_name);
+    }
     if (!state_->scale) {
       UnreducedGradients::instance().note(tensor_, state_->full_name, LocalBecause::kPlainBackward);
       return gradients;
@@ -38,19 +45,25 @@ class Parameter::ArrivalHook final : public torch::autograd::FunctionPreHook {
   std::shared_ptr<const HookState> state_;
 };
 
-Parameter::Parameter(const NamedTensor& named, const std::string& model_name)
+Parameter::Parameter(const NamedTensor& named, const std::string& model_name, const Group& group,
+                     Split split)
     : tensor_(named.tensor),
       name_(named.name),
       hook_(std::make_shared<HookState>()),
+      division_(shard_division_of(tensor_)),
       storage_(tensor_.storage().getWeakStorageImpl()),
       strides_(tensor_.strides().vec()) {
   hook_->full_name = fmt::format("parameter '{}' of {}", name_, model_name);
   hook_->keep_sparse = named.sparse_gradient;
+  hook_->is_shard = division_ != nullptr;
   if (!tensor_.is_leaf()) {
     throw Error(
         "{} is computed from another tensor, so it can get no gradient. Register a leaf: detach() "
         "it first.",
         full_name());
+  }
+  if (split == Split::kState && !is_shard() && !has_sparse_gradient()) {
+    division_ = &divide(tensor_, group, /*is_shard=*/false, tensor_.sizes(), full_name());
   }
   tensor_.mutable_grad().reset();  // Whatever is there is this rank's alone.
   follow();
@@ -62,8 +75,7 @@ void Parameter::follow() {
       tensor_.strides() != strides_ || (current && accumulator_ && current != accumulator_)) {
     throw Error(
         "{} was replaced after ctx.replicate, by torch::load, to() or set_data(), which cuts it "
-        "off "
-        "from the other ranks. Do that before ctx.replicate, or write into it with copy_().",
+        "off from the other ranks. Do that before ctx.replicate, or write into it with copy_().",
         full_name());
   }
   if (!current || accumulator_) return;
@@ -81,6 +93,7 @@ void Parameter::end_share() {
     tensor_.mutable_grad() = std::exchange(set_aside_, {});
     return;
   }
+  if (is_shard()) tensor_.mutable_grad() = piece_of_gradient(*division_, tensor_.grad());
   share_version_ = tensor_.grad()._version();
   UnreducedGradients::instance().note(tensor_, full_name(), LocalBecause::kAccumulating);
 }
@@ -99,10 +112,12 @@ bool Parameter::drop_share_if_cleared() {
 void Parameter::prepare_term(double scale, bool is_main) {
   begin_share();
   share_version_.reset();
-  const at::Tensor earlier = std::exchange(set_aside_, {});
-  had_reduced_gradient_ = earlier.defined();
+  had_reduced_gradient_ = set_aside_.defined();
+  UnreducedGradients::instance().forget(tensor_);
   at::Tensor& gradient = tensor_.mutable_grad();
   if (gradient.defined() && scale != 1) gradient.mul_(scale);
+  if (division_ != nullptr) return;
+  const at::Tensor earlier = std::exchange(set_aside_, {});
   if (is_main && earlier.defined()) {
     if (!gradient.defined()) {
       gradient = earlier;
@@ -110,7 +125,17 @@ void Parameter::prepare_term(double scale, bool is_main) {
       gradient = earlier.is_sparse() ? gradient + earlier : earlier.add_(gradient);
     }
   }
-  UnreducedGradients::instance().forget(tensor_);
+}
+
+void Parameter::complete_term() {
+  if (division_ == nullptr) return;
+  const IgnoreMarks all_are_pieces;
+  at::Tensor& piece = tensor_.mutable_grad();
+  if (!piece.defined()) piece = at::zeros({division_->cut.count}, tensor_.options());
+  if (const at::Tensor earlier = std::exchange(set_aside_, {}); earlier.defined()) {
+    piece.add_(piece_of_gradient(*division_, earlier));
+  }
+  piece = with_mark(piece, division_->gradient_mark);
 }
 
 }  // namespace ddplaunch

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <ddplaunch/options.h>
 
 #include <cstdint>
 #include <memory>
@@ -10,21 +11,27 @@
 
 #include "worker/parallel/libtorch_compat.h"
 #include "worker/parallel/model.h"
+#include "worker/sharding/division.h"
 
 namespace ddplaunch {
 
 // One parameter of a replica, and the state of its gradient.
 //
 // After a reduction .grad() is equal on all ranks. A backward that does not sync sets that aside
-// and leaves this rank's own "share" in its place, until the next reduction joins the two.
+// and leaves this rank's own "share" in its place, until the next reduction joins the two. Of a
+// divided parameter, a reduction leaves only this rank's piece, and a shard's share is a piece too.
 class Parameter {
  public:
-  Parameter(const NamedTensor& named, const std::string& model_name);
+  Parameter(const NamedTensor& named, const std::string& model_name, const Group& group,
+            Split split);
 
   const at::Tensor& tensor() const { return tensor_; }
   const std::string& name() const { return name_; }
   const std::string& full_name() const { return hook_->full_name; }
   bool has_sparse_gradient() const { return hook_->keep_sparse; }
+  // Null if every rank holds all of its gradient.
+  const Division* division() const { return division_; }
+  bool is_shard() const { return hook_->is_shard; }
 
   // Throws if the tensor's memory or autograd node has been replaced, which would end reduction
   // without a word. Starts to follow a tensor that has been unfrozen.
@@ -43,6 +50,8 @@ class Parameter {
   // Makes .grad() this rank's term of the sum: its share times `scale`, and on rank 0 the gradient
   // from before. Counting that once, and not 1/N on each rank, keeps it exact.
   void prepare_term(double scale, bool is_main);
+  // After the sum.
+  void complete_term();
   bool had_reduced_gradient() const { return had_reduced_gradient_; }
 
  private:
@@ -50,6 +59,7 @@ class Parameter {
   struct HookState {
     std::string full_name;
     bool keep_sparse = false;
+    bool is_shard = false;
     std::optional<double> scale;
   };
   class ArrivalHook;
@@ -57,6 +67,7 @@ class Parameter {
   at::Tensor tensor_;
   std::string name_;
   std::shared_ptr<HookState> hook_;
+  const Division* division_;
   NodePtr accumulator_;  // Null until the tensor is trainable. Holding it keeps it the same one.
   c10::weak_intrusive_ptr<c10::StorageImpl> storage_;
   std::vector<std::int64_t> strides_;

@@ -14,15 +14,17 @@
 namespace ddplaunch {
 namespace {
 
-// With find_unused, a field for each parameter follows these.
+// With find_unused or shards, a field for each parameter follows these.
 enum BallotField : std::uint8_t { kWantsReduction, kWeight, kTrainableChanged, kFirstUsedFlag };
 
 // The layout matters, as buckets hold each gradient in its parameter's memory order.
 std::string fact_about(const char* kind, const NamedTensor& named,
                        const std::vector<c10::Device>& devices) {
   const at::Tensor& tensor = named.tensor;
+  const Division* shard = shard_division_of(tensor);
   std::string fact = fmt::format("{} '{}' ({} {}", kind, named.name, toString(tensor.scalar_type()),
-                                 tensor.sizes().vec());
+                                 shard != nullptr ? shard->shape : tensor.sizes().vec());
+  if (shard != nullptr) fact += ", sharded";
   if (tensor.layout() == at::kStrided && !tensor.is_contiguous()) {
     fact += fmt::format(", strides {}", tensor.strides().vec());
   }
@@ -34,6 +36,10 @@ std::string fact_about(const char* kind, const NamedTensor& named,
   return fact + (tensor.requires_grad() ? ", trainable)" : ")");
 }
 
+bool goes_in_a_bucket(const Parameter& parameter) {
+  return !parameter.has_sparse_gradient() && !parameter.is_shard();
+}
+
 double ratio(std::int64_t part, std::int64_t whole) {
   return whole == 0 ? 0 : static_cast<double>(part) / static_cast<double>(whole);
 }
@@ -41,7 +47,12 @@ double ratio(std::int64_t part, std::int64_t whole) {
 }  // namespace
 
 Replica::Replica(Model model, const ReplicaOptions& options, Group& group, BucketQueue& queue)
-    : model_(std::move(model)), options_(options), group_(group), queue_(queue) {
+    : model_(std::move(model)),
+      options_(options),
+      group_(group),
+      queue_(queue),
+      votes_on_use_(options.find_unused) {
+  require_no_tie_to_a_block();
   const auto move_to = std::exchange(model_.move_to, {});
   if (options_.move) move_to(group_.device());
   require_same_model_as_main();
@@ -52,12 +63,26 @@ Replica::Replica(Model model, const ReplicaOptions& options, Group& group, Bucke
   std::vector<at::Tensor> weights;
   parameters_.reserve(model_.parameters.size());
   for (const NamedTensor& named : model_.parameters) {
-    parameters_.emplace_back(named, model_.name);
-    weights.push_back(named.tensor);
+    if (parameters_.emplace_back(named, model_.name, group, options.split).is_shard()) {
+      votes_on_use_ = true;
+    } else {
+      weights.push_back(named.tensor);
+    }
   }
   broadcast_from_main(group_, weights);
   buffer_sync_.run(group_, model_.buffers());
   trainable_ = trainable_now();
+}
+
+void Replica::require_no_tie_to_a_block() const {
+  for (const NamedTensor& named : model_.parameters) {
+    const Mark* mark = mark_of(named.tensor);
+    if (mark == nullptr) continue;
+    throw Error(
+        "parameter '{}' of {} is also {}, of which a rank holds only a piece. Register the Sharded "
+        "module and not the block inside, and keep a tied weight out of sharded blocks.",
+        named.name, model_.name, mark->name);
+  }
 }
 
 // The rank's devices, and then any more that this model is on, in an order that ranks can compare.
@@ -83,7 +108,9 @@ void Replica::require_same_model_as_main() const {
   std::vector<std::string> facts{
       fmt::format("find_unused = {}, buffers = {}, bucket_bytes = {} and check_drift = {}",
                   options_.find_unused, options_.buffers == Buffers::kRank0 ? "kRank0" : "kLocal",
-                  options_.bucket_bytes, options_.check_drift)};
+                  options_.bucket_bytes, options_.check_drift),
+      fmt::format("split = {} and exchange_bfloat16 = {}",
+                  options_.split == Split::kNone ? "kNone" : "kState", options_.exchange_bfloat16)};
   for (const auto& named : model_.parameters) {
     facts.push_back(fact_about("parameter", named, devices));
   }
@@ -107,21 +134,22 @@ void Replica::build_reducer(const at::Tensor& loss) {
   has_laid_out_ = true;
   trainable_ = trainable_now();
   Arrivals arrivals = options_.find_unused ? Arrivals() : foresee_arrivals(loss);
-  std::vector<std::int64_t> turns;
+  std::vector<std::int64_t> places;
   std::vector<std::size_t> order;
   for (std::size_t index = 0; index < parameters_.size(); ++index) {
-    turns.push_back(arrivals[parameters_[index].tensor().unsafeGetTensorImpl()]);
-    if (trainable_[index] && !parameters_[index].has_sparse_gradient()) order.push_back(index);
+    places.push_back(arrivals[parameters_[index].tensor().unsafeGetTensorImpl()]);
+    if (trainable_[index] && goes_in_a_bucket(parameters_[index])) order.push_back(index);
   }
-  all_reduce(group_, turns, Op::kMax, "the layout of a replica's buckets");
+  all_reduce(group_, places, Op::kMax, "the layout of a replica's buckets");
   std::ranges::reverse(order);
-  std::ranges::stable_sort(order, {}, [&](std::size_t index) { return turns[index]; });
+  std::ranges::stable_sort(order, {}, [&](std::size_t index) { return places[index]; });
   std::vector<at::Tensor> dense;
   dense.reserve(order.size());
   for (const std::size_t index : order) dense.push_back(parameters_[index].tensor());
   if (dense.empty()) return;
-  reducer_ =
-      std::make_unique<BucketReducer>(std::move(dense), options_.bucket_bytes, group_, queue_);
+  reducer_ = options_.split == Split::kState
+                 ? make_piece_reducer(dense, options_, group_, queue_)
+                 : make_whole_reducer(std::move(dense), options_, group_, queue_);
 }
 
 std::vector<NamedTensor> Replica::local_buffers() const {
@@ -129,7 +157,7 @@ std::vector<NamedTensor> Replica::local_buffers() const {
 }
 
 bool Replica::holds_shares() const {
-  return window_.weight > 0 && std::ranges::any_of(parameters_, &Parameter::holds_share);
+  return window_.unit_weight > 0 && std::ranges::any_of(parameters_, &Parameter::holds_share);
 }
 
 void Replica::inspect() {
@@ -145,14 +173,15 @@ void Replica::inspect() {
   if (!holds_shares()) window_ = {};
 }
 
-double Replica::begin_accumulation(const Reach& reach, std::int64_t weight) {
+double Replica::begin_accumulation(const Reach& reach, std::int64_t weight,
+                                   std::int64_t call_weight) {
   for (std::size_t index = 0; index < parameters_.size(); ++index) {
     if (reach[index]) parameters_[index].begin_share();
   }
   // The total is not known yet. Dividing by the first weight keeps half precision in range.
-  if (window_.weight == 0) window_.unit_weight = weight;
+  if (window_.unit_weight == 0) window_.unit_weight = call_weight;
   window_.weight += weight;
-  return ratio(weight, window_.unit_weight);
+  return ratio(call_weight, window_.unit_weight);
 }
 
 void Replica::end_accumulation(const Reach& reach) {
@@ -162,7 +191,7 @@ void Replica::end_accumulation(const Reach& reach) {
 }
 
 std::size_t Replica::ballot_size() const {
-  return kFirstUsedFlag + (options_.find_unused ? parameters_.size() : 0);
+  return kFirstUsedFlag + (votes_on_use_ ? parameters_.size() : 0);
 }
 
 void Replica::fill_ballot(std::span<std::int64_t> ballot, const Reach& reach, std::int64_t weight,
@@ -170,7 +199,7 @@ void Replica::fill_ballot(std::span<std::int64_t> ballot, const Reach& reach, st
   ballot[kWantsReduction] = wants_reduction ? 1 : 0;
   ballot[kWeight] = weight + window_.weight;
   ballot[kTrainableChanged] = trainable_now() != trainable_ ? 1 : 0;
-  if (!options_.find_unused) return;
+  if (!votes_on_use_) return;
   for (std::size_t index = 0; index < parameters_.size(); ++index) {
     const bool used = (weight > 0 && reach[index]) || parameters_[index].holds_share();
     ballot[kFirstUsedFlag + index] = used ? 1 : 0;
@@ -178,6 +207,20 @@ void Replica::fill_ballot(std::span<std::int64_t> ballot, const Reach& reach, st
 }
 
 bool Replica::is_elected(std::span<const std::int64_t> tally) { return tally[kWantsReduction] > 0; }
+
+void Replica::reach_shards_alike(std::span<const std::int64_t> tally, Reach& reach) const {
+  for (std::size_t index = 0; index < parameters_.size(); ++index) {
+    if (parameters_[index].is_shard()) reach[index] = tally[kFirstUsedFlag + index] > 0;
+  }
+}
+
+void Replica::expect_deliveries(const Reach& reach, double scale, Turns& turns) const {
+  for (std::size_t index = 0; index < parameters_.size(); ++index) {
+    if (!reach[index] || !parameters_[index].is_shard()) continue;
+    turns.deliveries[parameters_[index].tensor().unsafeGetTensorImpl()] = {
+        .scale = scale, .in_bfloat16 = options_.exchange_bfloat16};
+  }
+}
 
 void Replica::require_all_used(const Reach& reach) const {
   std::vector<const Parameter*> unused;
@@ -196,7 +239,8 @@ void Replica::require_all_used(const Reach& reach) const {
 }
 
 double Replica::begin_reduction(std::span<const std::int64_t> tally, const Reach& reach,
-                                const at::Tensor& loss, std::int64_t weight) {
+                                const at::Tensor& loss, std::int64_t weight,
+                                std::int64_t call_weight) {
   if (tally[kTrainableChanged] > 0) require_same_model_as_main();
   if (tally[kTrainableChanged] > 0 || !has_laid_out_) build_reducer(loss);
   if (!options_.find_unused && weight > 0) require_all_used(reach);
@@ -213,13 +257,13 @@ double Replica::begin_reduction(std::span<const std::int64_t> tally, const Reach
     }
   }
   if (reducer_) reducer_->arm();
-  return ratio(weight, tally[kWeight]);
+  return ratio(call_weight, tally[kWeight]);
 }
 
 std::vector<at::Tensor> Replica::unreached_by(const Reach& reach) const {
   std::vector<at::Tensor> unreached;
   for (std::size_t index = parameters_.size(); index-- > 0;) {
-    if (trainable_[index] && !reach[index] && !parameters_[index].has_sparse_gradient()) {
+    if (trainable_[index] && !reach[index] && goes_in_a_bucket(parameters_[index])) {
       unreached.push_back(parameters_[index].tensor());
     }
   }
@@ -230,8 +274,9 @@ void Replica::end_reduction(std::span<const std::int64_t> tally) {
   if (reducer_) reducer_->finish();
   for (std::size_t index = 0; index < parameters_.size(); ++index) {
     if (!trainable_[index]) continue;
-    const Parameter& parameter = parameters_[index];
+    Parameter& parameter = parameters_[index];
     if (parameter.has_sparse_gradient()) reduce_sparse_gradient(group_, parameter.tensor());
+    parameter.complete_term();
     // As in one process: what nobody used has no gradient, so momentum and decay pass it by.
     if (options_.find_unused && tally[kFirstUsedFlag + index] == 0 &&
         !parameter.had_reduced_gradient()) {

@@ -8,10 +8,11 @@
 #include <span>
 #include <vector>
 
-#include "worker/parallel/bucket_reducer.h"
 #include "worker/parallel/buffer_sync.h"
 #include "worker/parallel/model.h"
 #include "worker/parallel/parameter.h"
+#include "worker/parallel/reducer.h"
+#include "worker/parallel/turns.h"
 
 namespace ddplaunch {
 
@@ -36,8 +37,9 @@ class Replica {
   // Catches up with what the trainer has done since the last backward. Throws if it was harmful.
   void inspect();
 
-  // A backward that does not sync. Returns the factor for this loss's gradients.
-  double begin_accumulation(const Reach& reach, std::int64_t weight);
+  // A backward that does not sync. Its gradients count as a mean over `call_weight`, of which
+  // `weight` is this rank's. Returns the factor for them.
+  double begin_accumulation(const Reach& reach, std::int64_t weight, std::int64_t call_weight);
   void end_accumulation(const Reach& reach);
 
   // A backward that syncs. Before it, the ranks add up their ballots.
@@ -45,10 +47,13 @@ class Replica {
   void fill_ballot(std::span<std::int64_t> ballot, const Reach& reach, std::int64_t weight,
                    bool wants_reduction) const;
   static bool is_elected(std::span<const std::int64_t> tally);
+  // A rank gets a piece of a shard's gradient if any rank's loss reaches it.
+  void reach_shards_alike(std::span<const std::int64_t> tally, Reach& reach) const;
+  void expect_deliveries(const Reach& reach, double scale, Turns& turns) const;
   // Collective. Returns the factor for this loss's gradients.
   double begin_reduction(std::span<const std::int64_t> tally, const Reach& reach,
-                         const at::Tensor& loss, std::int64_t weight);
-  // The parameters that must be given zeros, because the Reducer waits for every one.
+                         const at::Tensor& loss, std::int64_t weight, std::int64_t call_weight);
+  // The parameters that must be given zeros, because the reducer waits for every one.
   std::vector<at::Tensor> unreached_by(const Reach& reach) const;
   BucketQueue::Source bucket_source() const { return reducer_.get(); }
   // Collective, once the buckets have been reduced.
@@ -67,6 +72,7 @@ class Replica {
 
   std::vector<bool> trainable_now() const;
   std::vector<c10::Device> devices_in_use() const;
+  void require_no_tie_to_a_block() const;
   void require_same_model_as_main() const;
   void require_all_used(const Reach& reach) const;
   void build_reducer(const at::Tensor& loss);
@@ -77,8 +83,9 @@ class Replica {
   BucketQueue& queue_;
   std::vector<Parameter> parameters_;
   std::vector<bool> trainable_;  // As it was when reducer_ was built.
+  bool votes_on_use_;            // Whether a ballot says which parameters are used.
   bool has_laid_out_ = false;
-  std::unique_ptr<BucketReducer> reducer_;  // Null until then, or if no gradient is dense.
+  std::unique_ptr<Reducer> reducer_;  // Null until then, or if no gradient is dense.
   BufferSync buffer_sync_;
   Window window_;
 };

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "common/error.h"
+#include "worker/sharding/mark.h"
 
 namespace ddplaunch {
 namespace {
@@ -40,6 +41,7 @@ const char* cause_and_fix(LocalBecause reason) {
 
 bool is_cleared(const at::Tensor& gradient) {
   if (!gradient.defined()) return true;
+  const IgnoreMarks a_piece_will_do;
   return !(gradient.is_sparse() ? gradient._values() : gradient).any().item<bool>();
 }
 

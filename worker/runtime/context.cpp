@@ -1,3 +1,4 @@
+#include <ATen/autocast_mode.h>
 #include <ddplaunch/context.h>
 
 #include <cmath>
@@ -18,6 +19,8 @@ detail::Services& Context::services() const {
   adopt_thread(services_->group.device());
   return *services_;
 }
+
+detail::Services& detail::services_of(const Context& ctx) { return ctx.services(); }
 
 int Context::rank() const { return services().group.rank(); }
 int Context::world_size() const { return services().group.size(); }
@@ -85,10 +88,12 @@ Replica& Context::replicate(torch::jit::Module& module, const ReplicaOptions& op
 }
 
 void Context::backward(const torch::Tensor& loss, const BackwardOptions& options) {
-  services().parallel.backward(loss, options);
-  services().metrics.leave_out(options.weight == 0 ? loss : at::Tensor());
-  heartbeat();
+  services().backward(loss, options);
 }
+
+Autocast Context::autocast(at::ScalarType dtype) const { return {device().type(), dtype}; }
+
+LossScaler Context::loss_scaler(const LossScalerOptions& options) { return {services(), options}; }
 
 double Context::clip_grad_norm(const std::vector<torch::Tensor>& parameters, double max) {
   return ddplaunch::clip_grad_norm(services().group, parameters, max);
@@ -123,6 +128,7 @@ void Context::log(std::string_view name, const torch::Tensor& value) {
 
 void Context::step() {
   UnreducedGradients::instance().require_unchanged();
+  at::autocast::clear_cache();  // A scope may span steps, and a stock optimizer leaves it stale.
   heartbeat();
   // A job may run for days, and by now its model, optimizer and first batch are all in place.
   if (!std::exchange(services().has_stepped, true)) {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <ATen/autocast_mode.h>
+
 #include <cstdint>
 #include <string>
 #include <vector>
@@ -32,6 +34,13 @@ struct Services {
     for (const char* const* argument = argv + 1; *argument != nullptr; ++argument) {
       args.emplace_back(*argument);
     }
+  }
+
+  void backward(const at::Tensor& loss, const BackwardOptions& options, double loss_scale = 1) {
+    at::autocast::clear_cache();  // The weights are about to change.
+    parallel.backward(loss, options, loss_scale);
+    metrics.leave_out(options.weight == 0 ? loss : at::Tensor());
+    group.note_progress();
   }
 
   Group& group;

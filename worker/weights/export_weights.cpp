@@ -1,27 +1,74 @@
+#include <ATen/ATen.h>
 #include <ddplaunch/weights.h>
 
+#include <optional>
 #include <random>
 #include <set>
 
 #include "common/disk_file.h"
+#include "worker/comm/collectives.h"
+#include "worker/comm/pieces.h"
 #include "worker/formats/safetensors_file.h"
 #include "worker/parallel/model.h"
+#include "worker/sharding/division.h"
 
 namespace ddplaunch {
 namespace {
 
-// Holds one tensor on the host at a time.
-void write_safetensors(const SafetensorsPlan& plan, const std::filesystem::path& path) {
-  DiskFile file = DiskFile::create(path);
-  file.append(plan.head);
-  HostBuffer staging;
-  for (const auto& field : plan.fields) {
-    char* values = staging.at_least(field.bytes);
-    plan.copy_out(field, values);
-    file.append({values, field.bytes});
+// Holds one tensor on the host at a time, and adds nothing to a device.
+class Export {
+ public:
+  explicit Export(detail::ModuleRef module) {
+    // A tied weight goes under each of its names, as load_state_dict asks for them all.
+    for (const ModuleTensor& own : tensors_of(module)) {
+      const Division* shard = shard_division_of(own.tensor);
+      for (const std::string& name : own.names) {
+        tensors_[name] = own.tensor;
+        if (shard == nullptr) continue;
+        group_ = &shard->group;
+        shards_[name] =
+            std::exchange(tensors_[name], at::empty({}, own.tensor.dtype()).expand(shard->shape));
+      }
+    }
   }
-  file.sync();
-}
+
+  // Where ranks export together, rank 0 does this, and all fail if it does.
+  void on_disk(const std::function<void()>& work) const {
+    if (group_ == nullptr) {
+      work();
+      return;
+    }
+    group_->lockstep().begin("export_weights, which with Sharded blocks every rank calls");
+    fail_together(*group_, group_->rank() == 0 ? work : [] {});
+  }
+
+  SafetensorsPlan plan() const { return SafetensorsPlan(tensors_); }
+
+  void write(const std::filesystem::path& path, const SafetensorsPlan& plan) const {
+    std::optional<DiskFile> file;
+    on_disk([&] { file.emplace(DiskFile::create(path)).append(plan.head); });
+    HostBuffer staging;
+    for (const auto& field : plan.fields) {
+      char* values = staging.at_least(field.bytes);
+      const auto shard = shards_.find(field.name);
+      if (shard != shards_.end()) {
+        const at::Tensor whole = at::from_blob(values, field.shape, field.dtype->type);
+        start_all_gather(*group_, "export_weights", {shard->second.variable_data().cpu()},
+                         {whole.numel()})({whole});
+      }
+      on_disk([&] {
+        if (shard == shards_.end()) plan.copy_out(field, values);
+        file->append({values, field.bytes});
+      });
+    }
+    on_disk([&] { file->sync(); });
+  }
+
+ private:
+  std::map<std::string, at::Tensor> tensors_;  // For a shard, only its whole's dtype and shape.
+  std::map<std::string, at::Tensor> shards_;
+  const Group* group_ = nullptr;
+};
 
 }  // namespace
 
@@ -33,28 +80,28 @@ void export_weights(detail::ModuleRef module, const std::filesystem::path& path)
                 "name in .safetensors.",
                 path.string());
   }
-  std::map<std::string, at::Tensor> named;
-  // A tied weight goes under each of its names, as load_state_dict asks for them all.
-  for (const ModuleTensor& own : tensors_of(module)) {
-    for (const std::string& name : own.names) named[name] = own.tensor;
-  }
-  const SafetensorsPlan plan(std::move(named));
-
+  const Export weights(module);
+  const SafetensorsPlan plan = weights.plan();
   // Several ranks may be doing this at once.
   const std::filesystem::path draft =
       fmt::format("{}.{:08x}.part", path.string(), std::random_device()());
   const std::filesystem::path folder = path.has_parent_path() ? path.parent_path() : ".";
   std::error_code error;
-  create_directories(folder, error);
+  weights.on_disk([&] { create_directories(folder, error); });
   try {
-    write_safetensors(plan, draft);
-    rename(draft, path, error);
-    if (error) throw Error("cannot write {}: {}.", path.string(), error.message());
+    weights.write(draft, plan);
+    weights.on_disk([&] {
+      rename(draft, path, error);
+      if (error) throw Error("cannot write {}: {}.", path.string(), error.message());
+      sync_directory(folder);
+    });
+  } catch (const PeerError&) {
+    remove(draft, error);
+    throw;
   } catch (const Error& failure) {
     remove(draft, error);
     throw Error("{} Check the path, and the free space there.", failure.what());
   }
-  sync_directory(folder);
 }
 
 }  // namespace ddplaunch

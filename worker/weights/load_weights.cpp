@@ -9,6 +9,7 @@
 #include "common/log.h"
 #include "worker/formats/safetensors_file.h"
 #include "worker/parallel/model.h"
+#include "worker/sharding/division.h"
 #include "worker/weights/key_match.h"
 #include "worker/weights/weight_files.h"
 
@@ -67,7 +68,7 @@ class Fitting {
 
   WeightsReport report;
   std::vector<std::string> misfits;
-  std::vector<std::pair<const StoredTensor*, at::Tensor>> copies;
+  std::vector<std::pair<StoredTensor, at::Tensor>> copies;
 
  private:
   void fit(const ModuleTensor& target, const std::vector<std::string>& keys) {
@@ -76,6 +77,8 @@ class Fitting {
       return;
     }
     const at::Tensor& own = target.tensor;
+    const Division* shard = shard_division_of(own);
+    const at::IntArrayRef shape = shard != nullptr ? shard->shape : own.sizes();
     const std::size_t misfits_before = misfits.size();
     if (own.layout() != at::kStrided || own.is_meta()) {
       misfits.push_back(fmt::format("'{}' {}", keys[0], obstacle_to_saving(own).value_or("")));
@@ -86,10 +89,10 @@ class Fitting {
       const bool converts =
           at::isComplexType(source.dtype) == own.is_complex() &&
           (!target.is_parameter || at::isFloatingType(source.dtype) == own.is_floating_point());
-      if (own.sizes() == source.shape && converts) continue;
+      if (shape == source.shape && converts) continue;
       misfits.push_back(fmt::format("'{}' is {} in the file and {} in the module", key,
                                     describe_shape(source.dtype, source.shape),
-                                    describe_shape(own.scalar_type(), own.sizes())));
+                                    describe_shape(own.scalar_type(), shape)));
     }
     if (misfits.size() > misfits_before) return;
     for (std::size_t other = 1; other < keys.size(); ++other) {
@@ -99,7 +102,9 @@ class Fitting {
       misfits.push_back(fmt::format("'{}' and '{}' differ in the file, but are tied in the module",
                                     keys[0], keys[other]));
     }
-    copies.emplace_back(&stored_.at(keys[0]), own);
+    const StoredTensor& whole = stored_.at(keys[0]);
+    copies.emplace_back(shard != nullptr ? whole.part(shard->cut.first, shard->cut.count) : whole,
+                        own);
   }
 
   at::Tensor bits_of(const std::string& key, at::ScalarType dtype) const {
@@ -127,7 +132,7 @@ WeightsReport load_weights(detail::ModuleRef module, const std::filesystem::path
                 fitting.advice(), list_problems(problems));
   }
   InPlaceReader reader;
-  for (const auto& [source, target] : fitting.copies) reader.read(*source, target);
+  for (const auto& [source, target] : fitting.copies) reader.read(source, target);
   // Every rank would say the same.
   if (!reported.empty() && find_variable(process_environment(), "RANK").value_or("0") == "0") {
     log_warning(

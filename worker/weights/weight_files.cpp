@@ -7,6 +7,7 @@
 #include "common/disk_file.h"
 #include "common/units.h"
 #include "proto/manifest.h"
+#include "worker/formats/pieces.h"
 #include "worker/formats/safetensors_file.h"
 #include "worker/formats/torch_file.h"
 
@@ -65,6 +66,7 @@ StoredTensors open_checkpoint(const path& checkpoint) {
     verify_file(checkpoint, file, [] {});
     tensors.merge(open_safetensors(checkpoint / file.name));
   }
+  join_pieces(tensors);
   return tensors;
 }
 

@@ -4,8 +4,8 @@
 
 #include <thread>
 
+#include "tests/integration/on_every_rank/divided_twins.h"
 #include "tests/integration/on_every_rank/shared_dir.h"
-#include "tests/integration/on_every_rank/twins.h"
 #include "tests/support/sim/ledger.h"
 
 namespace {
@@ -102,6 +102,98 @@ TEST_F(Placement, AStepMovesNoWeightsAndHoldsNothingBack) {
   EXPECT_EQ(added(&sim::Ledger::uploads), 0);
   EXPECT_EQ(added(&sim::Ledger::downloads), 0);
   EXPECT_EQ(added(&sim::Ledger::bytes), 0);
+}
+
+constexpr std::int64_t kBlockBytes = std::int64_t{2} * (256 * 256 + 256) * 4;
+
+torch::nn::Sequential sixteen_blocks(Mode mode) {
+  torch::nn::Sequential net;
+  for (int block = 0; block < 16; ++block) {
+    add_block(net, mode,
+              Nested(torch::nn::Linear(256, 256), torch::nn::Tanh(), torch::nn::Linear(256, 256)));
+  }
+  return net;
+}
+
+// Returns the optimizer, with its state.
+std::unique_ptr<ddplaunch::AdamW> take_steps(torch::nn::Sequential& net) {
+  auto optimizer = std::make_unique<ddplaunch::AdamW>(net->parameters());
+  for (int step = 0; step < 3; ++step) {
+    optimizer->zero_grad();
+    for (const bool sync : {false, true}) {
+      ctx().backward(mean_loss(net->forward(shared_randn({2, 256}))), {.sync = sync});
+    }
+    optimizer->step();
+  }
+  return optimizer;
+}
+
+TEST_F(Placement, OfShardedBlocksOnlyTheShardIsPlacedSavedOrLoaded) {
+  const SharedDir dir;
+  auto net = sixteen_blocks(Mode::kSharded);
+  EXPECT_EQ(added(&sim::Ledger::peak_bytes), 0);
+  ctx().replicate(net);
+  std::int64_t shard_bytes = 0;
+  for (const auto& piece : net->parameters())
+    shard_bytes += static_cast<std::int64_t>(piece.nbytes());
+  EXPECT_EQ(ctx().sum(shard_bytes), 16 * kBlockBytes);
+  EXPECT_EQ(added(&sim::Ledger::uploaded_bytes), shard_bytes);
+  EXPECT_EQ(added(&sim::Ledger::peak_bytes), shard_bytes);
+
+  const auto optimizer = take_steps(net);
+  start_counting();
+  auto checkpoints = ctx().checkpoints(dir.path());
+  checkpoints.track("net", net).track("optimizer", *optimizer).save();
+  checkpoints.restore();
+  ddplaunch::export_weights(net, dir.path() / "net.safetensors");
+  ddplaunch::load_weights(net, dir.path() / "net.safetensors");
+  EXPECT_EQ(added(&sim::Ledger::peak_bytes), 0);
+}
+
+class FourDevices : public Placement {};
+
+TEST_F(FourDevices, PeaksUnderTwoFifthsOfAWholeReplica) {
+  auto net = sixteen_blocks(Mode::kSharded);
+  ctx().replicate(net);
+  take_steps(net);
+  // Parameters, gradients and two moments, with none of what a whole replica needs besides.
+  const double part = static_cast<double>(added(&sim::Ledger::peak_bytes)) / (4 * 16 * kBlockBytes);
+  std::cout << "the peak is " << part << " of a whole replica\n";
+  EXPECT_LT(part, 0.4);
+}
+
+TEST_F(FourDevices, TheNextBlockIsOnItsWayInForwardAndInBackward) {
+  std::vector<std::int64_t> held;
+  const auto note = [&] { held.push_back(added(&sim::Ledger::bytes) / kBlockBytes); };
+  torch::nn::Sequential net;
+  for (int block = 0; block < 3; ++block) {
+    const torch::nn::Functional watcher([&](const torch::Tensor& x) {
+      note();
+      x.register_hook([&](const torch::Tensor& /*gradient*/) { note(); });
+      return x * 1;
+    });
+    add_block(net, Mode::kSharded,
+              Nested(torch::nn::Linear(256, 256), torch::nn::Linear(256, 256), watcher));
+  }
+  net->to(ctx().device());
+  for (const auto& parameter : net->parameters()) parameter.requires_grad_(false);
+  const torch::nn::Linear first(1, 256);
+  first->weight.requires_grad_(false);
+  ctx().replicate(first);
+  start_counting();
+  for (int pass = 0; pass < 2; ++pass) {
+    held.clear();
+    ctx().backward(net->forward(shared_randn({1, 256}) + first->bias).sum());
+  }
+  EXPECT_THAT(held, testing::ElementsAre(2, 2, 1, 2, 2, 1));
+  EXPECT_LT(added(&sim::Ledger::bytes), kBlockBytes / 100);
+}
+
+TEST_F(FourDevices, SplitStateHoldsAQuarterOfGradientsAndMoments) {
+  auto net = sixteen_blocks(Mode::kWhole);
+  ctx().replicate(net, {.split = ddplaunch::Split::kState});
+  const auto optimizer = take_steps(net);
+  EXPECT_NEAR(static_cast<double>(added(&sim::Ledger::bytes)) / (16 * kBlockBytes), 1.75, 0.01);
 }
 
 TEST_F(Placement, ScatterCopiesOnlyTheSliceAndOnlyOnce) {

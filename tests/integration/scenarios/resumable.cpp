@@ -64,14 +64,20 @@ SCENARIO(resumable) {
       ctx.loader(torch::randn({74, 6}, ctx.shared_generator()), torch::arange(74),
                  {.global_batch_size = wishes.number("batch", 12), .shuffle = true, .workers = 2});
   namespace nn = torch::nn;
-  nn::Sequential net(nn::Linear(6, 16));
+  nn::Sequential net;
+  const auto add_layer = [&](const nn::Linear& layer) {
+    wishes.has("sharded") ? net->push_back(ddplaunch::Sharded(ctx, layer)) : net->push_back(layer);
+  };
+  add_layer(nn::Linear(6, 16));
   net->push_back(nn::Unflatten(nn::UnflattenOptions(1, {4, 4})));
   net->push_back(nn::BatchNorm1d(4));
   net->push_back(nn::Flatten());
   net->push_back(nn::Dropout(0.3));
-  net->push_back(nn::Linear(16, wishes.number("classes", 3)));
-  ctx.replicate(net, {.buffers = wishes.has("local") ? ddplaunch::Buffers::kLocal
-                                                     : ddplaunch::Buffers::kRank0});
+  add_layer(nn::Linear(16, wishes.number("classes", 3)));
+  ctx.replicate(
+      net,
+      {.buffers = wishes.has("local") ? ddplaunch::Buffers::kLocal : ddplaunch::Buffers::kRank0,
+       .split = wishes.has("split") ? ddplaunch::Split::kState : ddplaunch::Split::kNone});
   const auto optimizer = make_optimizer(wishes.text("optimizer"), net->parameters());
   double own_loss = 0;
   int epochs_ended = 0;

@@ -1,5 +1,6 @@
 // Trainers for files that come from elsewhere: from an earlier release, or from Python.
 
+#include <iomanip>
 #include <iostream>
 
 #include "tests/integration/scenarios/scenario.h"
@@ -75,5 +76,41 @@ SCENARIO(every_kind_of_state) {
       " draws ", torch::randint(1000, {}).item(), " ",
       torch::randint(1000, {}, ctx.shared_generator()).item(), " ", tensor[2].item(), " ", real,
       " ", text, " ", own, " best ", checkpoints.restore_best(), "\n");
+  return 0;
+}
+
+// Arguments: a directory, a mode, the step to stop after, and "read" to leave the directory alone.
+// What it prints does not depend on the mode or on the ranks. It made tests/fixtures/checkpoint-v2,
+// at three ranks, in mode `both`, in two steps.
+SCENARIO(divided_training) {
+  const std::string& mode = ctx.args().at(2);
+  const bool only_reads = ctx.args().size() > 4;
+  ctx.seed(only_reads ? 1 : 0);
+  const torch::nn::Linear block(2, 5);
+  torch::nn::Sequential net;
+  mode == "sharded" || mode == "both" ? net->push_back(ddplaunch::Sharded(ctx, block))
+                                      : net->push_back(block);
+  net->push_back(torch::nn::Tanh());
+  net->push_back(torch::nn::Linear(5, 1));
+  net->to(torch::kDouble);
+  ctx.replicate(net, {.split = mode == "split" || mode == "both" ? ddplaunch::Split::kState
+                                                                 : ddplaunch::Split::kNone});
+  ddplaunch::AdamW optimizer(net->parameters(), 0.1);
+  auto scaler = ctx.loss_scaler({.growth_steps = 3});
+  auto checkpoints = ctx.checkpoints(ctx.args().at(1), {.read_only = only_reads});
+  checkpoints.track("model", net).track("optimizer", optimizer).track("scaler", scaler).restore();
+
+  const auto points = torch::arange(14, torch::kDouble).sin().view({7, 2});
+  while (ctx.steps() < std::stoi(ctx.args().at(3))) {
+    optimizer.zero_grad();
+    const auto own = ctx.scatter(points);
+    scaler.backward((net->forward(own) - 1).square().mean(), {.weight = own.size(0)});
+    scaler.step(optimizer);
+    ctx.step();
+  }
+  if (!only_reads) checkpoints.save();
+  const auto output = net->forward(points.to(ctx.device())).sum().item<double>();
+  std::cout << c10::str(std::fixed, std::setprecision(8), "output ", output, " scale ",
+                        scaler.scale(), "\n");
   return 0;
 }

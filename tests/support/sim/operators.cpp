@@ -138,7 +138,8 @@ TORCH_LIBRARY_IMPL(_, PrivateUse1, library) {
 TORCH_LIBRARY_IMPL(c10d, PrivateUse1, library) {
   Silence about_overriding;
   const c10::WarningUtils::WarningHandlerGuard guard(&about_overriding);
-  for (const char* name : {"allreduce_", "broadcast_", "allgather_"}) {
+  for (const char* name :
+       {"allreduce_", "broadcast_", "allgather_", "_allgather_base_", "_reduce_scatter_base_"}) {
     library.impl(name, torch::CppFunction::makeFromBoxedFunction<&run_on_host>());
   }
 }

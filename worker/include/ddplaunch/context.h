@@ -7,6 +7,7 @@
 #include <ddplaunch/detail/export.h>
 #include <ddplaunch/loader.h>
 #include <ddplaunch/options.h>
+#include <ddplaunch/precision.h>
 #include <torch/data/example.h>
 #include <torch/nn/module.h>
 #include <torch/nn/pimpl.h>
@@ -22,6 +23,11 @@
 #include <vector>
 
 namespace ddplaunch {
+
+class Context;
+namespace detail {
+Services& services_of(const Context& ctx);
+}  // namespace detail
 
 // This process's place in the job. Use it from one thread at a time, until the trainer returns.
 //
@@ -88,6 +94,11 @@ class DDPLAUNCH_API Context {
   // Collective. Scales gradients down to a joint L2 norm of `max`, and returns the norm they had.
   double clip_grad_norm(const std::vector<torch::Tensor>& parameters, double max);
 
+  // A scope for mixed precision on device(), in torch::kBFloat16 or kHalf. kFloat turns it off.
+  [[nodiscard]] Autocast autocast(at::ScalarType dtype) const;
+  // Collective. For training under autocast(torch::kHalf).
+  [[nodiscard]] LossScaler loss_scaler(const LossScalerOptions& options = {});
+
   // Collective, to check that the ranks agree on the size and the options. Takes any LibTorch
   // dataset with random access, and stacks samples that it has not collated itself.
   template <class Dataset>
@@ -123,6 +134,8 @@ class DDPLAUNCH_API Context {
   void heartbeat();
 
  private:
+  friend detail::Services& detail::services_of(const Context& ctx);
+
   std::int64_t sum_integers(std::int64_t value);
   std::unique_ptr<detail::BatchStream> open_stream(const detail::BatchSource& source,
                                                    const LoaderOptions& options);

@@ -9,5 +9,8 @@
 #include <ddplaunch/main.h>
 #include <ddplaunch/optim.h>
 #include <ddplaunch/options.h>
+#include <ddplaunch/precision.h>
+#include <ddplaunch/sharded.h>
+#include <ddplaunch/sync_batch_norm.h>
 #include <ddplaunch/version.h>
 #include <ddplaunch/weights.h>

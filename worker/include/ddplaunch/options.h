@@ -22,6 +22,13 @@ enum class Buffers : std::uint8_t {
   kLocal,  // They start as rank 0's, and then each rank keeps its own.
 };
 
+enum class Split : std::uint8_t {
+  kNone,
+  // Each rank keeps 1/N of the gradients and of the optimizer's state. The optimizer must be one of
+  // ddplaunch's, and its step is collective.
+  kState,
+};
+
 enum class Best : std::uint8_t { kMin, kMax };
 
 struct ReplicaOptions {
@@ -35,6 +42,9 @@ struct ReplicaOptions {
   std::size_t bucket_bytes = std::size_t{25} << 20U;
   // Has step() compare a checksum of the weights now and then, and fail if the ranks' differ.
   bool check_drift = true;
+  Split split = Split::kNone;
+  // Halves the bytes of float gradients on the wire, and rounds them to 8 bits of precision.
+  bool exchange_bfloat16 = false;
 };
 
 struct BackwardOptions {
@@ -45,6 +55,12 @@ struct BackwardOptions {
   // If not empty, nothing but these replicas gets gradients.
   std::vector<std::reference_wrapper<Replica>> only{};
   bool retain_graph = false;
+};
+
+struct LossScalerOptions {
+  double initial_scale = 65536;
+  // The scale doubles after this many steps in a row that were not skipped.
+  std::int64_t growth_steps = 2000;
 };
 
 struct LoaderOptions {

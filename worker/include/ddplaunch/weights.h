@@ -8,8 +8,8 @@
 #include <string>
 #include <vector>
 
-// A module's parameters and buffers, from and to the files that Python uses. Both calls are local,
-// and take a module as Context::replicate does.
+// A module's parameters and buffers, from and to the files that Python uses. Both calls take a
+// module as Context::replicate does. They are local, but for the export of a Sharded one.
 namespace ddplaunch {
 
 struct WeightsReport {
@@ -24,7 +24,8 @@ DDPLAUNCH_API WeightsReport load_weights(detail::ModuleRef module,
                                          const std::filesystem::path& path,
                                          const WeightsOptions& options = {});
 
-// Writes one safetensors file, which appears whole or not at all. One rank's call is enough.
+// Writes one safetensors file, which appears whole or not at all. One rank's call is enough, unless
+// the module has Sharded blocks: then every rank must call it, and rank 0 writes.
 DDPLAUNCH_API void export_weights(detail::ModuleRef module, const std::filesystem::path& path);
 
 }  // namespace ddplaunch

@@ -3,6 +3,7 @@
 #include <ATen/core/Tensor.h>
 #include <ddplaunch/detail/module_ref.h>
 #include <ddplaunch/loader.h>
+#include <ddplaunch/precision.h>
 #include <torch/optim/optimizer.h>
 
 #include <concepts>
@@ -30,6 +31,7 @@ struct Trackable {
   Trackable(torch::optim::Optimizer& optimizer) : target(&optimizer) {}
   template <class Batch>
   Trackable(Loader<Batch>& loader) : target(loader.stream_.get()) {}
+  Trackable(LossScaler& scaler) : target(&scaler.state_) {}
   Trackable(at::Tensor& tensor) : target(&tensor) {}
   Trackable(std::string& text) : target(through<std::string>(text)) {}
   template <std::integral Integer>
@@ -44,7 +46,7 @@ struct Trackable {
             [&value](const Stored& stored) { value = static_cast<Value>(stored); }};
   }
 
-  std::variant<ModuleRef, torch::optim::Optimizer*, BatchStream*, at::Tensor*,
+  std::variant<ModuleRef, torch::optim::Optimizer*, BatchStream*, ScalerState*, at::Tensor*,
                Accessors<std::int64_t>, Accessors<double>, Accessors<std::string>>
       target;
 };

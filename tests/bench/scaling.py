@@ -1,0 +1,61 @@
+"""How the cost grows: with a tensor's size, with the ranks, and with the model."""
+
+import os
+import statistics
+from dataclasses import replace
+from functools import partial
+
+from contenders import Contenders, alternate, print_head, print_row
+from steps import race
+
+# Fewer than usual, as a crowded step is several times as long.
+CROWDED_STEPS = {"mlp": 200, "wide": 8, "transformer": 10, "conv": 10}
+
+
+def measure_all_reduce(contenders: Contenders, rounds: int) -> None:
+    backends = ("auto", "gloo")
+    runs = {name: partial(contenders.figures, "all_reduce", backend=name) for name in backends}
+    results = alternate(dict(runs), rounds)
+    ours = "Shared memory" if contenders.device == "cpu" else "NCCL"
+    print_head("All-reduce", f"{ours}, ms", "Gloo, ms", "Times as fast")
+    for size in results["auto"][0]:
+        own, gloo = (statistics.median(run[size] for run in results[name]) for name in backends)
+        kib = int(size) >> 10
+        label = f"{kib} KiB" if kib < 1024 else f"{kib >> 10} MiB"
+        print_row(label, f"{own:.3g}", f"{gloo:.3g}", f"{gloo / own:.1f}")
+
+
+def measure_crowding(contenders: Contenders, rounds: int) -> None:
+    """Always on CPUs, as two ranks cannot share a GPU."""
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, sorted(allowed)[:2])
+    print_head("On 2 cores", "Ranks", "Whole, ms", "Split", "The peer's best", "Never slower")
+    for workload, steps in CROWDED_STEPS.items():
+        for ranks in (4, 8):
+            crowd = replace(contenders, ranks=ranks, device="cpu")
+            names = ["whole", "split", "tuned", "zero"]
+            one = race(crowd, [workload, "--steps", str(steps)], names, rounds)
+            one.loss_gap()
+            least = min(one.lead("whole"), one.lead("split"))
+            print_row(
+                workload,
+                str(ranks),
+                *(f"{one.ms(name):.3g}" for name in ("whole", "split", one.best_peer())),
+                f"{least:.2f}x {'met' if least >= 1 else 'MISSED'}",
+            )
+    os.sched_setaffinity(0, allowed)
+
+
+def measure_size(contenders: Contenders, rounds: int) -> None:
+    names = ["whole", "split", "sharded", "floor"]
+    print_head("Ten times the layers", *(name.capitalize() for name in names))
+    for workload in ("wide", "transformer"):
+        small, large = (
+            race(contenders, [workload, "--steps", "8", "--times", times], names, rounds)
+            for times in ("1", "10")
+        )
+        print_row(
+            f"{workload}, times as long",
+            *(f"{large.ms(name) / small.ms(name):.1f}" for name in names),
+        )
+        print_row(f"{workload}, peak MiB", *(f"{large.mib(name):.0f}" for name in names))

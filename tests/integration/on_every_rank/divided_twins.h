@@ -1,0 +1,144 @@
+#pragma once
+
+#include "tests/integration/on_every_rank/twins.h"
+
+enum class Mode : std::uint8_t { kWhole, kSplit, kSharded, kBoth };
+
+inline std::string name_of_mode(const testing::TestParamInfo<Mode>& info) {
+  return std::array{"Whole", "Split", "Sharded", "Both"}.at(static_cast<std::size_t>(info.param));
+}
+
+inline bool shards(Mode mode) { return mode == Mode::kSharded || mode == Mode::kBoth; }
+
+inline ddplaunch::Split split_for(Mode mode) {
+  return mode == Mode::kSplit || mode == Mode::kBoth ? ddplaunch::Split::kState
+                                                     : ddplaunch::Split::kNone;
+}
+
+// No size divides by 2, 3 or 4, and `gain` leaves most ranks no value at all.
+struct ResidualImpl : torch::nn::Module {
+  torch::nn::Linear up = register_module("up", torch::nn::Linear(7, 11));
+  torch::nn::LayerNorm norm = register_module("norm", torch::nn::LayerNorm(std::vector{11L}));
+  torch::nn::Linear down = register_module("down", torch::nn::Linear(11, 7));
+  torch::Tensor gain = register_parameter("gain", torch::rand({}));
+
+  torch::Tensor forward(const torch::Tensor& x) { return x + gain * down(norm(up(x)).tanh()); }
+};
+TORCH_MODULE(Residual);
+
+// A Sequential can hold another only under a plain forward.
+struct NestedImpl : torch::nn::SequentialImpl {
+  using SequentialImpl::SequentialImpl;
+  torch::Tensor forward(const torch::Tensor& x) { return SequentialImpl::forward(x); }
+};
+TORCH_MODULE(Nested);
+
+template <class Block>
+void add_block(torch::nn::Sequential& net, Mode mode, Block block) {
+  if (shards(mode)) {
+    net->push_back(ddplaunch::Sharded(ctx(), block));
+  } else {
+    net->push_back(block);
+  }
+}
+
+// From five_wide, through three blocks, between layers that are never sharded.
+inline torch::nn::Sequential three_blocks(Mode mode) {
+  torch::nn::Sequential net(torch::nn::Linear(5, 7));
+  for (int block = 0; block < 3; ++block) add_block(net, mode, Residual());
+  net->push_back(torch::nn::Linear(7, 2));
+  return net;
+}
+
+// Collective. The values of a parameter or its gradient, which may be in pieces.
+inline torch::Tensor joined(const torch::Tensor& own, const torch::Tensor& like) {
+  const auto values = own.detach().clone();
+  if (!ctx().any(values.sizes() != like.sizes())) return values;
+  return torch::cat(ctx().all_gather(values)).view(like.sizes());
+}
+
+// A model in some mode, and a plain copy that plays the one process that sees every batch whole.
+// In double, so that a small mistake cannot pass for rounding.
+struct DividedTwins {
+  using Build = std::function<torch::nn::Sequential(Mode)>;
+
+  explicit DividedTwins(Mode mode, const Build& build = three_blocks,
+                        ddplaunch::ReplicaOptions options = {},
+                        torch::Dtype its_dtype = torch::kDouble)
+      : net(build(mode)), alone(build(Mode::kWhole)), dtype(its_dtype) {
+    net->to(dtype);
+    alone->to(ctx().device(), dtype);
+    options.split = split_for(mode);
+    replica = &ctx().replicate(net, options);
+    const auto own = net->parameters();
+    const auto plain = alone->parameters();
+    for (std::size_t index = 0; index < own.size(); ++index) {
+      plain[index].detach().copy_(joined(own[index], plain[index]));
+    }
+  }
+
+  torch::Tensor batch(std::int64_t rows) const { return five_wide(rows).to(dtype); }
+
+  void replicated_backward(const torch::Tensor& all, bool sync = true) {
+    const auto rows = own_rows(all);
+    ctx().backward(mean_loss(net->forward(rows)), {.weight = rows.size(0), .sync = sync});
+  }
+
+  void backward(std::int64_t rows) {
+    const auto all = batch(rows);
+    replicated_backward(all);
+    mean_loss(alone->forward(all)).backward();
+  }
+
+  void zero_grad(bool set_to_none = true) {
+    net->zero_grad(set_to_none);
+    alone->zero_grad(set_to_none);
+  }
+
+  // Collective.
+  void expect_same_weights(double tolerance = 1e-10) const {
+    const auto expected = alone->named_parameters();
+    EXPECT_EQ(net->named_parameters().keys(), expected.keys());
+    for (const auto& parameter : net->named_parameters()) {
+      const auto whole = joined(*parameter, expected[parameter.key()]);
+      EXPECT_TRUE(near(whole, expected[parameter.key()], tolerance)) << parameter.key();
+      EXPECT_TRUE(same_bits_on_all_ranks(whole)) << parameter.key();
+    }
+  }
+
+  // A split gradient cannot be read, but a step of plain SGD shows it.
+  void expect_same_gradients(double tolerance = 1e-10) {
+    const auto expected = alone->named_parameters();
+    for (const auto& parameter : net->named_parameters()) {
+      EXPECT_EQ(parameter->grad().defined(), expected[parameter.key()].grad().defined())
+          << parameter.key();
+    }
+    ddplaunch::SGD(net->parameters(), 0.1).step();
+    torch::optim::SGD(alone->parameters(), 0.1).step();
+    expect_same_weights(tolerance);
+  }
+
+  // With even, uneven and empty slices.
+  void expect_to_follow(double tolerance = 1e-10) {
+    for (const std::int64_t rows : {12, 7, 2}) {
+      zero_grad();
+      backward(rows);
+      expect_same_gradients(tolerance);
+    }
+  }
+
+  void train(torch::optim::Optimizer& own, torch::optim::Optimizer& plain, int steps = 4) {
+    for (int step = 0; step < steps; ++step) {
+      own.zero_grad(/*set_to_none=*/step % 2 == 0);
+      plain.zero_grad(/*set_to_none=*/step % 2 == 0);
+      backward(step % 3 == 2 ? 1 : 7 + step);
+      own.step();
+      plain.step();
+    }
+  }
+
+  torch::nn::Sequential net;
+  torch::nn::Sequential alone;
+  torch::Dtype dtype;
+  ddplaunch::Replica* replica;
+};

@@ -1,0 +1,95 @@
+// Checkpoints and weight files of models that are divided among the ranks.
+
+#include <fstream>
+#include <iomanip>
+
+#include "tests/integration/on_every_rank/divided_twins.h"
+#include "tests/integration/on_every_rank/shared_dir.h"
+#include "tests/support/error_from.h"
+
+namespace {
+
+using testing::HasSubstr;
+
+class DividedFiles : public testing::TestWithParam<Mode> {};
+INSTANTIATE_TEST_SUITE_P(, DividedFiles, testing::Values(Mode::kWhole, Mode::kSplit, Mode::kBoth),
+                         name_of_mode);
+
+TEST_P(DividedFiles, ACheckpointGoesOnInEveryMode) {
+  for (const Mode next_mode : {Mode::kWhole, Mode::kSplit, Mode::kSharded}) {
+    const SharedDir dir;
+    DividedTwins twins(GetParam());
+    ddplaunch::AdamW own(twins.net->parameters(), 0.01);
+    torch::optim::AdamW stock(twins.alone->parameters(), 0.01);
+    twins.train(own, stock);
+    {
+      auto checkpoints = ctx().checkpoints(dir.path());
+      checkpoints.track("net", twins.net).track("optimizer", own).save();
+      checkpoints.wait();
+    }
+    twins.net = DividedTwins(next_mode).net;
+    ddplaunch::AdamW next(twins.net->parameters());
+    auto checkpoints = ctx().checkpoints(dir.path(), {.read_only = true});
+    EXPECT_TRUE(checkpoints.track("net", twins.net).track("optimizer", next).restore());
+    twins.train(next, stock);
+    twins.expect_same_weights(1e-7);
+  }
+}
+
+TEST_P(DividedFiles, WeightsGoOutAndComeInAsPlainOnes) {
+  const SharedDir dir;
+  DividedTwins twins(GetParam());
+  ddplaunch::export_weights(twins.net, dir.path() / "net.safetensors");
+  ddplaunch::export_weights(twins.alone, dir.path() / "alone.safetensors");
+  const auto bytes_of = [&](const char* name) {
+    return (std::ostringstream() << std::ifstream(dir.path() / name).rdbuf()).str();
+  };
+  EXPECT_TRUE(bytes_of("net.safetensors") == bytes_of("alone.safetensors"));
+
+  if (ctx().is_main()) torch::save(twins.alone, dir.path() / "alone.pt");
+  auto checkpoints = ctx().checkpoints(dir.path());
+  checkpoints.track("net", twins.net).save();
+  checkpoints.wait();
+  const std::string step = c10::str(std::setfill('0'), "step-", std::setw(8), ctx().steps());
+  for (const auto& [name, prefix] : {std::pair<std::string, std::string>("net.safetensors", ""),
+                                     {"alone.pt", ""},
+                                     {step, "net/"}}) {
+    for (const Mode mode : {Mode::kWhole, Mode::kSharded}) {
+      twins.net = DividedTwins(mode).net;
+      ddplaunch::load_weights(twins.net, dir.path() / name, {.prefix = prefix});
+      twins.expect_same_weights(0);
+    }
+  }
+}
+
+TEST(DividedFileErrors, ShapesAreThoseOfTheWholeAndAllRanksFailTogether) {
+  const SharedDir dir;
+  const ddplaunch::Sharded narrow(ctx(), torch::nn::Linear(5, 7));
+  const ddplaunch::Sharded turned(ctx(), torch::nn::Linear(7, 5));
+  auto checkpoints = ctx().checkpoints(dir.path());
+  EXPECT_THAT(error_from([&] { checkpoints.track_per_rank("net", narrow); }),
+              HasSubstr("'net/weight' is divided among the ranks"));
+  checkpoints.track("net", narrow).save();
+  checkpoints.wait();
+  auto reading = ctx().checkpoints(dir.path(), {.read_only = true});
+  EXPECT_THAT(error_from([&] { reading.track("net", turned).restore(); }),
+              HasSubstr("is Float [7, 5] in the checkpoint and Float [5, 7] here"));
+  EXPECT_THAT(
+      error_from([&] { ddplaunch::export_weights(narrow, dir.path() / ".lock/a.safetensors"); }),
+      HasSubstr("Check the path"));
+}
+
+TEST(DividedFileErrors, StateFromBeforeTheSplitIsRefused) {
+  if (ctx().world_size() == 1) GTEST_SKIP() << "one rank's piece is the whole";
+  Mlp net;
+  ddplaunch::AdamW optimizer(net.parameters());
+  net.forward(torch::ones({1, 5})).sum().backward();
+  optimizer.step();
+  ctx().replicate(net, {.split = ddplaunch::Split::kState});
+  ctx().backward(net.forward(five_wide(1)).sum());
+  EXPECT_THAT(error_from([&] { optimizer.step(); }),
+              HasSubstr("state for all of parameter '0.weight'"));
+  EXPECT_EQ(net.hidden->weight.dim(), 2);
+}
+
+}  // namespace

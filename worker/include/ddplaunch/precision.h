@@ -1,0 +1,63 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <ddplaunch/detail/export.h>
+#include <ddplaunch/options.h>
+#include <torch/optim/optimizer.h>
+
+#include <cstdint>
+
+namespace ddplaunch {
+namespace detail {
+struct Services;
+struct Trackable;
+
+struct ScalerState {
+  double scale;
+  std::int64_t steps_at_scale = 0;
+};
+}  // namespace detail
+
+// While it lives, this thread's matrix products and convolutions on one kind of device run in a
+// 16-bit dtype. Made by Context::autocast.
+class DDPLAUNCH_API Autocast {
+ public:
+  Autocast(const Autocast&) = delete;
+  Autocast& operator=(const Autocast&) = delete;
+  ~Autocast();
+
+ private:
+  friend class Context;
+  Autocast(c10::DeviceType device, at::ScalarType dtype);
+
+  c10::DeviceType device_;
+  bool was_enabled_;
+  at::ScalarType earlier_dtype_;
+};
+
+// Keeps small gradients from vanishing in half precision. Made by Context::loss_scaler. Track it,
+// or a resumed run starts again from the initial scale.
+class DDPLAUNCH_API LossScaler {
+ public:
+  LossScaler(LossScaler&&) = default;
+  LossScaler& operator=(LossScaler&&) = default;
+
+  // In place of Context::backward. The scale is taken off again as each gradient arrives, so
+  // .grad() holds what it would without one.
+  void backward(const torch::Tensor& loss, const BackwardOptions& options = {});
+  // Collective, in place of optimizer.step(). If any rank has a gradient that is not finite, all
+  // skip the step, halve the scale and return false. Throws once no scale could help.
+  bool step(torch::optim::Optimizer& optimizer);
+  double scale() const { return state_.scale; }
+
+ private:
+  friend class Context;
+  friend struct detail::Trackable;
+  LossScaler(detail::Services& services, const LossScalerOptions& options);
+
+  detail::Services* services_;
+  std::int64_t growth_steps_;
+  detail::ScalerState state_;
+};
+
+}  // namespace ddplaunch
