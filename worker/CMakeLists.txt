@@ -75,23 +75,24 @@ add_library(ddplaunch_runtime OBJECT
   parallel/backward_pass.cpp
   parallel/batch_norm.cpp
   parallel/bucket_queue.cpp
+  parallel/bucket_reducer.cpp
   parallel/buffer_sync.cpp
   parallel/clip.cpp
   parallel/data_parallel.cpp
+  parallel/direct_reducer.cpp
   parallel/graph.cpp
   parallel/health.cpp
   parallel/model.cpp
   parallel/parameter.cpp
-  parallel/piece_reducer.cpp
   parallel/random_streams.cpp
   parallel/replica.cpp
   parallel/sparse_gradient.cpp
   parallel/turns.cpp
   parallel/unreduced.cpp
-  parallel/whole_reducer.cpp
   runtime/checkpoints.cpp
   runtime/closing.cpp
   runtime/context.cpp
+  runtime/host_allocator.cpp
   runtime/launcher_link.cpp
   runtime/precision.cpp
   runtime/sharded_module.cpp

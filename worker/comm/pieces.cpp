@@ -140,12 +140,16 @@ Gathering gather_one_kind(const Group& group, const std::string& caller, const T
 
 at::Tensor own_piece(const Group& group, const at::Tensor& whole) {
   const Cut cut(whole.numel(), group.rank(), group.size());
-  return whole.variable_data().contiguous().view(-1).narrow(0, cut.first, cut.count);
+  const at::Tensor row_major = whole.variable_data().contiguous();
+  return row_major.as_strided({cut.count}, {1}, row_major.storage_offset() + cut.first);
 }
 
-at::Tensor narrowed_to_bfloat16(const at::Tensor& gradient) {
-  const bool is_wider = gradient.is_floating_point() && gradient.element_size() > 2;
-  return is_wider ? gradient.to(at::kBFloat16) : gradient;
+at::Tensor as_sent(const at::Tensor& gradient, bool in_bfloat16) {
+  at::Tensor sent = gradient.is_sparse() ? gradient.to_dense() : gradient;
+  if (in_bfloat16 && sent.is_floating_point() && sent.element_size() > 2)
+    sent = sent.to(at::kBFloat16);
+  return sent.is_conj() || sent.is_neg() ? sent.clone(at::MemoryFormat::Contiguous)
+                                         : sent.contiguous();
 }
 
 Reduction start_reduce_scatter(const Group& group, const std::string& caller, Tensors wholes,
@@ -153,11 +157,7 @@ Reduction start_reduce_scatter(const Group& group, const std::string& caller, Te
   std::vector<at::ScalarType> dtypes;
   for (at::Tensor& whole : wholes) {
     dtypes.push_back(whole.scalar_type());
-    if (whole.is_sparse()) whole = whole.to_dense();
-    whole = (in_bfloat16 ? narrowed_to_bfloat16(whole) : whole)
-                .resolve_conj()
-                .resolve_neg()
-                .contiguous();
+    whole = as_sent(whole, in_bfloat16);
   }
   std::vector<std::pair<Indices, Reduction>> started;
   for (const Indices& kind : by_kind(wholes)) {

@@ -30,7 +30,7 @@ Gathering start_all_gather(const Group& group, const std::string& caller,
 // This rank's piece. It is a view if `whole` is contiguous.
 at::Tensor own_piece(const Group& group, const at::Tensor& whole);
 
-// The gradient as the option exchange_bfloat16 has it travel.
-at::Tensor narrowed_to_bfloat16(const at::Tensor& gradient);
+// The gradient itself if it is fit to travel, or else a dense copy in row-major order.
+at::Tensor as_sent(const at::Tensor& gradient, bool in_bfloat16);
 
 }  // namespace ddplaunch

@@ -242,6 +242,11 @@ void ShmBackend::gather_pieces(std::string call, const Tensors& wholes, const Te
                   wholes.at(0).scalar_type());
 }
 
+void ShmBackend::add_up(std::string call, const Tensors& wholes) {
+  shm::all_reduce({exchange_, std::move(call), timeout_}, arrays_of(wholes, wholes),
+                  wholes.at(0).scalar_type());
+}
+
 ShmBackend::WorkPtr ShmBackend::_reduce_scatter_base(at::Tensor& output, at::Tensor& input,
                                                      const c10d::ReduceScatterOptions& options) {
   if (options.reduceOp != c10d::ReduceOp::SUM || !input.is_floating_point() ||

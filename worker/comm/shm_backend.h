@@ -27,10 +27,11 @@ class ShmBackend final : public c10d::Backend {
 
   void note_progress() { exchange_.note_progress(); }
 
-  // c10d's coalesced reduce-scatter and all-gather, but with no padding: pieces are as Cut has
-  // them. The tensors are contiguous and of one dtype.
+  // As c10d's coalesced reduce-scatter, all-gather and all-reduce, but with no copy and no padding:
+  // pieces are as Cut has them. The tensors are contiguous, and of one floating dtype for a sum.
   void reduce_pieces(std::string call, const Tensors& wholes, const Tensors& pieces);
   void gather_pieces(std::string call, const Tensors& wholes, const Tensors& pieces);
+  void add_up(std::string call, const Tensors& wholes);
 
   // NOLINTNEXTLINE(readability-const-return-type): c10d's signature.
   const std::string getBackendName() const override { return "shm"; }

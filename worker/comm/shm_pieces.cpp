@@ -3,6 +3,7 @@
 #include <ATen/Dispatch.h>
 
 #include <cstring>
+#include <functional>
 #include <span>
 
 #include "worker/comm/cut.h"
@@ -27,31 +28,30 @@ struct Stretch {
   }
 };
 
-// Lays the pieces end to end, and passes one slot's worth at each meeting.
-template <class Send, class Receive>
+using Round = std::vector<Stretch>;
+
+// Lays the pieces end to end, and calls `pass` for one slot's worth at a time.
+template <class Pass>
 void in_rounds(const ShmCall& call, const std::vector<Array>& arrays, c10::ScalarType dtype,
-               std::int64_t slot_bytes, Send send, Receive receive) {
+               std::int64_t slot_bytes, Pass pass) {
   const auto item = static_cast<std::int64_t>(c10::elementSize(dtype));
-  std::vector<Stretch> round;
+  Round round;
   std::int64_t filled = 0;
-  const auto pass = [&] {
-    for (const Stretch& stretch : round) send(stretch);
-    call.meet();
-    for (const Stretch& stretch : round) receive(stretch);
-    round.clear();
-    filled = 0;
-  };
   for (const Array& array : arrays) {
     const std::int64_t bytes = Cut(array.values, 0, call.exchange.ranks()).length * item;
     for (std::int64_t start = 0; start < bytes;) {
-      if (filled == slot_bytes) pass();
+      if (filled == slot_bytes) {
+        pass(round);
+        round.clear();
+        filled = 0;
+      }
       const std::int64_t size = std::min(bytes - start, slot_bytes - filled);
       round.push_back({array, item, start, size, filled});
       start += size;
       filled += size;
     }
   }
-  pass();
+  pass(round);
 }
 
 void copy_span(std::byte* to, const std::byte* from, std::size_t bytes) {
@@ -65,57 +65,90 @@ void add_values(std::byte* sum, const std::byte* left, const std::byte* right, s
                  reinterpret_cast<Value*>(sum), std::plus<Value>());
 }
 
-}  // namespace
+// For a reduction, a box has a slot for each other rank, of whole cache lines.
+std::int64_t slot_bytes_for(int ranks) {
+  return std::int64_t{ShmExchange::kBoxBytes} / std::max(1, ranks - 1) / 64 * 64;
+}
 
-void reduce_scatter(const ShmCall& call, const std::vector<Array>& arrays, c10::ScalarType dtype) {
+// Puts the sum of each of this rank's stretches where `place_of_sum` says.
+template <class Place>
+void reduce_round(const ShmCall& call, const Round& round, c10::ScalarType dtype,
+                  Place place_of_sum) {
   const ShmExchange& exchange = call.exchange;
   const int own = exchange.rank();
   const int ranks = exchange.ranks();
   const auto add =
       AT_DISPATCH_FLOATING_TYPES_AND2(at::kHalf, at::kBFloat16, toRealValueType(dtype),
-                                      "reduce_scatter", [] { return &add_values<scalar_t>; });
-  // A box has a slot for each other rank, of whole cache lines.
-  const auto slot_bytes = std::int64_t{ShmExchange::kBoxBytes} / std::max(1, ranks - 1) / 64 * 64;
-  const auto slot = [&](int from, int to) { return (to < from ? to : to - 1) * slot_bytes; };
-  const auto send = [&](const Stretch& stretch) {
+                                      "a gradient's sum", [] { return &add_values<scalar_t>; });
+  const auto slot = [&](int from, int to) {
+    return (to < from ? to : to - 1) * slot_bytes_for(ranks);
+  };
+  for (const Stretch& stretch : round) {
     for (int rank = 0; rank < ranks; ++rank) {
       if (rank == own) continue;
       const auto theirs = stretch.in_whole(rank, ranks);
       copy_span(exchange.outbox() + slot(own, rank) + stretch.place, theirs.data(), theirs.size());
     }
-  };
-  const auto receive = [&](const Stretch& stretch) {
+  }
+  call.meet();
+  for (const Stretch& stretch : round) {
     const auto mine = stretch.in_whole(own, ranks);
-    if (mine.empty()) return;
+    if (mine.empty()) continue;
     const auto term = [&](int rank) {
       return rank == own ? mine.data() : exchange.inbox(rank) + slot(rank, own) + stretch.place;
     };
-    if (ranks == 1) copy_span(stretch.in_piece(), mine.data(), mine.size());
+    std::byte* sum = place_of_sum(stretch);
+    if (ranks == 1) copy_span(sum, mine.data(), mine.size());
     for (int rank = 1; rank < ranks; ++rank) {
-      add(stretch.in_piece(), rank == 1 ? term(0) : stretch.in_piece(), term(rank), mine.size());
+      add(sum, rank == 1 ? term(0) : sum, term(rank), mine.size());
     }
-  };
-  in_rounds(call, arrays, dtype, slot_bytes, send, receive);
+  }
 }
 
-void all_gather(const ShmCall& call, const std::vector<Array>& arrays, c10::ScalarType dtype) {
+// Gives every rank each of this rank's stretches, from where `place_of_values` says.
+template <class Place>
+void gather_round(const ShmCall& call, const Round& round, Place place_of_values) {
   const ShmExchange& exchange = call.exchange;
   const int own = exchange.rank();
   const int ranks = exchange.ranks();
-  const auto send = [&](const Stretch& stretch) {
+  for (const Stretch& stretch : round) {
     const auto mine = stretch.in_whole(own, ranks);
-    if (mine.empty()) return;
-    copy_span(exchange.outbox() + stretch.place, stretch.in_piece(), mine.size());
-    copy_span(mine.data(), stretch.in_piece(), mine.size());
-  };
-  const auto receive = [&](const Stretch& stretch) {
+    if (mine.empty()) continue;
+    copy_span(mine.data(), place_of_values(stretch), mine.size());
+    copy_span(exchange.outbox() + stretch.place, place_of_values(stretch), mine.size());
+  }
+  call.meet();
+  for (const Stretch& stretch : round) {
     for (int rank = 0; rank < ranks; ++rank) {
+      if (rank == own) continue;
       const auto theirs = stretch.in_whole(rank, ranks);
-      if (rank != own)
-        copy_span(theirs.data(), exchange.inbox(rank) + stretch.place, theirs.size());
+      copy_span(theirs.data(), exchange.inbox(rank) + stretch.place, theirs.size());
     }
+  }
+}
+
+}  // namespace
+
+void reduce_scatter(const ShmCall& call, const std::vector<Array>& arrays, c10::ScalarType dtype) {
+  in_rounds(call, arrays, dtype, slot_bytes_for(call.exchange.ranks()), [&](const Round& round) {
+    reduce_round(call, round, dtype, std::mem_fn(&Stretch::in_piece));
+  });
+}
+
+void all_gather(const ShmCall& call, const std::vector<Array>& arrays, c10::ScalarType dtype) {
+  in_rounds(call, arrays, dtype, ShmExchange::kBoxBytes, [&](const Round& round) {
+    gather_round(call, round, std::mem_fn(&Stretch::in_piece));
+  });
+}
+
+void all_reduce(const ShmCall& call, const std::vector<Array>& arrays, c10::ScalarType dtype) {
+  const auto in_outbox = [&](const Stretch& stretch) {
+    return call.exchange.outbox() + stretch.place;
   };
-  in_rounds(call, arrays, dtype, ShmExchange::kBoxBytes, send, receive);
+  in_rounds(call, arrays, dtype, slot_bytes_for(call.exchange.ranks()), [&](const Round& round) {
+    reduce_round(call, round, dtype, in_outbox);
+    gather_round(call, round, in_outbox);
+  });
 }
 
 }  // namespace ddplaunch::shm

@@ -8,7 +8,7 @@
 
 #include "worker/comm/shm_exchange.h"
 
-// Reduce-scatter and all-gather of many arrays at once, straight from and to where they lie.
+// Collectives of many arrays at once, straight from and to where they lie.
 namespace ddplaunch::shm {
 
 struct Array {
@@ -21,5 +21,7 @@ struct Array {
 void reduce_scatter(const ShmCall& call, const std::vector<Array>& arrays, c10::ScalarType dtype);
 // Fills each whole with every rank's piece.
 void all_gather(const ShmCall& call, const std::vector<Array>& arrays, c10::ScalarType dtype);
+// Both at once, while each stretch is in the cache. It needs no pieces.
+void all_reduce(const ShmCall& call, const std::vector<Array>& arrays, c10::ScalarType dtype);
 
 }  // namespace ddplaunch::shm

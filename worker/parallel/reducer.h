@@ -26,13 +26,14 @@ class Reducer {
 // Both are collective. The buckets hold the parameters in this order, which is best that of their
 // gradients.
 
-// Leaves each sum whole in .grad().
-std::unique_ptr<Reducer> make_whole_reducer(std::vector<at::Tensor> parameters,
-                                            const ReplicaOptions& options, const Group& group,
-                                            BucketQueue& queue);
-// Leaves only this rank's piece there, and frees the rest on the way.
-std::unique_ptr<Reducer> make_piece_reducer(const std::vector<at::Tensor>& parameters,
-                                            const ReplicaOptions& options, const Group& group,
-                                            BucketQueue& queue);
+// Copies the gradients into flat buckets, and leaves each sum whole in .grad().
+std::unique_ptr<Reducer> make_bucket_reducer(std::vector<at::Tensor> parameters,
+                                             const ReplicaOptions& options, const Group& group,
+                                             BucketQueue& queue);
+// Takes the gradients as autograd makes them. With split state it leaves only this rank's piece in
+// .grad(), and frees the rest on the way. Without, they must all be where shared memory serves.
+std::unique_ptr<Reducer> make_direct_reducer(const std::vector<at::Tensor>& parameters,
+                                             const ReplicaOptions& options, const Group& group,
+                                             BucketQueue& queue);
 
 }  // namespace ddplaunch

@@ -17,6 +17,9 @@ namespace {
 // With find_unused or shards, a field for each parameter follows these.
 enum BallotField : std::uint8_t { kWantsReduction, kWeight, kTrainableChanged, kFirstUsedFlag };
 
+// A call costs shared memory next to nothing, so it takes gradients while they are in the cache.
+constexpr std::size_t kCacheSizedBytes = std::size_t{1} << 20U;
+
 // The layout matters, as buckets hold each gradient in its parameter's memory order.
 std::string fact_about(const char* kind, const NamedTensor& named,
                        const std::vector<c10::Device>& devices) {
@@ -147,9 +150,13 @@ void Replica::build_reducer(const at::Tensor& loss) {
   dense.reserve(order.size());
   for (const std::size_t index : order) dense.push_back(parameters_[index].tensor());
   if (dense.empty()) return;
-  reducer_ = options_.split == Split::kState
-                 ? make_piece_reducer(dense, options_, group_, queue_)
-                 : make_whole_reducer(std::move(dense), options_, group_, queue_);
+  const bool in_shared_memory =
+      group_.shared_memory() != nullptr && std::ranges::all_of(dense, &at::Tensor::is_cpu);
+  ReplicaOptions options = options_;
+  if (in_shared_memory) options.bucket_bytes = std::min(options.bucket_bytes, kCacheSizedBytes);
+  reducer_ = options.split == Split::kState || in_shared_memory
+                 ? make_direct_reducer(dense, options, group_, queue_)
+                 : make_bucket_reducer(std::move(dense), options, group_, queue_);
 }
 
 std::vector<NamedTensor> Replica::local_buffers() const {

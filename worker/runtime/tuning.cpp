@@ -7,6 +7,7 @@
 #include <cstdio>
 
 #include "common/cores.h"
+#include "worker/runtime/host_allocator.h"
 
 namespace ddplaunch {
 namespace {
@@ -26,6 +27,7 @@ void keep_freed_memory(const Variables& environment) {
 
 void tune_process(const RankInfo& info, const Variables& environment) {
   keep_freed_memory(environment);
+  reuse_host_tensors_memory();
   if (!find_variable(environment, kThreadsVariable)) {
     at::set_num_threads(threads_per_rank(usable_cores(), info.local_world_size));
   }

@@ -38,7 +38,8 @@ struct ReplicaOptions {
   bool find_unused = false;
   // What becomes of buffers, such as BatchNorm's running statistics.
   Buffers buffers = Buffers::kRank0;
-  // Larger buckets mean fewer collectives but less overlap with backward.
+  // Larger buckets mean fewer collectives but less overlap with backward. Shared memory takes
+  // at most 1 MiB.
   std::size_t bucket_bytes = std::size_t{25} << 20U;
   // Has step() compare a checksum of the weights now and then, and fail if the ranks' differ.
   bool check_drift = true;

@@ -33,10 +33,10 @@ class OnBucket final : public c10d::CommHookInterface {
 };
 
 // c10d::Reducer, which holds the gradients as views of its buckets.
-class WholeReducer final : public Reducer {
+class BucketReducer final : public Reducer {
  public:
-  WholeReducer(std::vector<at::Tensor> parameters, const ReplicaOptions& options,
-               const Group& group, BucketQueue& queue)
+  BucketReducer(std::vector<at::Tensor> parameters, const ReplicaOptions& options,
+                const Group& group, BucketQueue& queue)
       : parameters_(std::move(parameters)), group_(group), in_bfloat16_(options.exchange_bfloat16) {
     const auto cap = static_cast<std::int64_t>(
         std::min<std::size_t>(options.bucket_bytes, std::numeric_limits<std::int64_t>::max()));
@@ -85,7 +85,7 @@ class WholeReducer final : public Reducer {
 
   void start(const at::Tensor& values) {
     const at::Tensor bucket = values.is_complex() ? at::view_as_real(values) : values;
-    std::vector<at::Tensor> sent{in_bfloat16_ ? narrowed_to_bfloat16(bucket) : bucket};
+    std::vector<at::Tensor> sent{as_sent(bucket, in_bfloat16_)};
     auto work = group_.communicate(describe_call("backward's all_reduce", sent[0]), [&] {
       return group_.for_tensors_on(bucket.device())->allreduce(sent);
     });
@@ -101,10 +101,10 @@ class WholeReducer final : public Reducer {
 
 }  // namespace
 
-std::unique_ptr<Reducer> make_whole_reducer(std::vector<at::Tensor> parameters,
-                                            const ReplicaOptions& options, const Group& group,
-                                            BucketQueue& queue) {
-  return std::make_unique<WholeReducer>(std::move(parameters), options, group, queue);
+std::unique_ptr<Reducer> make_bucket_reducer(std::vector<at::Tensor> parameters,
+                                             const ReplicaOptions& options, const Group& group,
+                                             BucketQueue& queue) {
+  return std::make_unique<BucketReducer>(std::move(parameters), options, group, queue);
 }
 
 }  // namespace ddplaunch

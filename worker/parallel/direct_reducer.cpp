@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "worker/comm/pieces.h"
+#include "worker/comm/shm_backend.h"
 #include "worker/parallel/libtorch_compat.h"
 #include "worker/parallel/reducer.h"
 
@@ -16,11 +17,14 @@ namespace {
 // Each holds a copy of a bucket, so more would bring the whole gradient's memory back.
 constexpr std::size_t kMostUnderWay = 2;
 
-class PieceReducer final : public Reducer {
+class DirectReducer final : public Reducer {
  public:
-  PieceReducer(const std::vector<at::Tensor>& parameters, const ReplicaOptions& options,
-               const Group& group, BucketQueue& queue)
-      : group_(group), queue_(queue), in_bfloat16_(options.exchange_bfloat16) {
+  DirectReducer(const std::vector<at::Tensor>& parameters, const ReplicaOptions& options,
+                const Group& group, BucketQueue& queue)
+      : group_(group),
+        queue_(queue),
+        in_bfloat16_(options.exchange_bfloat16),
+        splits_(options.split == Split::kState) {
     const auto layout = c10d::compute_bucket_assignment_by_size(parameters, {options.bucket_bytes});
     for (const auto& indices : std::get<0>(layout)) {
       Bucket& bucket = buckets_.emplace_back();
@@ -39,7 +43,7 @@ class PieceReducer final : public Reducer {
     next_ = buckets_.size();
   }
 
-  ~PieceReducer() override {
+  ~DirectReducer() override {
     for (const auto& [accumulator, key] : hooks_) accumulator->del_post_hook(key);
   }
 
@@ -65,11 +69,31 @@ class PieceReducer final : public Reducer {
     while (next_ < buckets_.size() && buckets_[next_].missing == 0) {
       const Bucket& full = buckets_[next_++];
       queue_.submit(
-          static_cast<Reducer*>(this), [this, &full] { start(full); }, next_ == buckets_.size());
+          static_cast<Reducer*>(this),
+          [this, &full] { splits_ ? scatter(full) : add_up_in_place(full); },
+          next_ == buckets_.size());
     }
   }
 
-  void start(const Bucket& bucket) {
+  void add_up_in_place(const Bucket& bucket) const {
+    std::vector<at::Tensor> sent;
+    std::int64_t values = 0;
+    for (const at::Tensor& parameter : bucket.parameters) {
+      at::Tensor& gradient = parameter.mutable_grad();
+      if (!gradient.defined()) gradient = at::zeros_like(parameter);
+      sent.push_back(as_sent(gradient, in_bfloat16_));
+      values += gradient.numel();
+    }
+    const auto call =
+        fmt::format("backward's all_reduce of {} x {}", values, toString(sent[0].scalar_type()));
+    group_.communicate(call, [&] { group_.shared_memory()->add_up(call, sent); });
+    for (std::size_t index = 0; index < sent.size(); ++index) {
+      const at::Tensor& gradient = bucket.parameters[index].grad();
+      if (!gradient.is_same(sent[index])) gradient.copy_(sent[index]);
+    }
+  }
+
+  void scatter(const Bucket& bucket) {
     if (under_way_.size() == kMostUnderWay) finish_oldest();
     std::vector<at::Tensor> wholes;
     wholes.reserve(bucket.parameters.size());
@@ -93,6 +117,7 @@ class PieceReducer final : public Reducer {
   const Group& group_;
   BucketQueue& queue_;
   bool in_bfloat16_;
+  bool splits_;
   std::deque<Bucket> buckets_;
   std::vector<std::pair<NodePtr, std::uintptr_t>> hooks_;
   std::mutex mutex_;
@@ -102,10 +127,10 @@ class PieceReducer final : public Reducer {
 
 }  // namespace
 
-std::unique_ptr<Reducer> make_piece_reducer(const std::vector<at::Tensor>& parameters,
-                                            const ReplicaOptions& options, const Group& group,
-                                            BucketQueue& queue) {
-  return std::make_unique<PieceReducer>(parameters, options, group, queue);
+std::unique_ptr<Reducer> make_direct_reducer(const std::vector<at::Tensor>& parameters,
+                                             const ReplicaOptions& options, const Group& group,
+                                             BucketQueue& queue) {
+  return std::make_unique<DirectReducer>(parameters, options, group, queue);
 }
 
 }  // namespace ddplaunch
