@@ -61,6 +61,19 @@ TEST_F(ShmBackendTest, HandsOtherTransfersToGloo) {
   EXPECT_EQ(value_of(received[0]), 2 * (10 + (rank + 2) % 3));
 }
 
+TEST_F(ShmBackendTest, ScattersSumsAndGathersThemOverManyRounds) {
+  constexpr std::int64_t kLength = 100'003;
+  const at::Tensor counting = at::arange(3 * kLength, at::kDouble);
+  at::Tensor piece = at::empty({kLength}, at::kDouble);
+  at::Tensor own = counting * (rank + 1);
+  backend->_reduce_scatter_base(piece, own)->wait();
+  EXPECT_TRUE(piece.equal(6 * counting.narrow(0, rank * kLength, kLength)));
+
+  at::Tensor whole = at::empty_like(counting);
+  backend->_allgather_base(whole, piece)->wait();
+  EXPECT_TRUE(whole.equal(6 * counting));
+}
+
 TEST_F(ShmBackendTest, DoesNotOpenAStrangersFile) {
   const std::string address = "/proc/self/fd/1 ddplaunch-0123456789abcdef";
   EXPECT_THAT(error_from([&] { ShmSegment::open(address, 4096, rank); }),

@@ -75,6 +75,14 @@ TEST(StandIn, SavingAndRestoringTouchOnlyEachRanksOwnGpu) {
   EXPECT_THAT(contexts(result), UnorderedElementsAre("0:3", "1:1")) << result.output;
 }
 
+TEST(StandIn, SplitStateAndShardedBlocksTouchOnlyEachRanksOwnGpu) {
+  const ScratchDir dir;
+  const auto result =
+      Rig::stand_in().launch(scenario(3, {"train_divided", dir.path()}, {"--devices", "3,1,2"}));
+  EXPECT_EQ(result.code, 0) << result.output;
+  EXPECT_THAT(contexts(result), UnorderedElementsAre("0:3", "1:1", "2:2")) << result.output;
+}
+
 TEST(StandIn, FollowsEveryWayOfChoosingGpus) {
   for (const auto& result : {train_with("3,2"), train_with(" 3 , 2 "), train_with("3 2"),
                              train_with("GPU-3, GPU-2-fake"), train_with("MIG-3-0,MIG-2-0"),

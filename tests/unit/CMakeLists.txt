@@ -19,3 +19,7 @@ add_executable(unit_tests
   weight_formats_test.cpp)
 target_link_libraries(unit_tests PRIVATE ddplaunch_launcher_parts ddplaunch_plain GTest::gmock_main)
 gtest_discover_tests(unit_tests DISCOVERY_MODE PRE_TEST PROPERTIES LABELS unit TIMEOUT 60)
+
+add_executable(runtime_tests with_libtorch/host_allocator_test.cpp with_libtorch/joined_pieces_test.cpp)
+target_link_libraries(runtime_tests PRIVATE ddplaunch_runtime GTest::gmock_main)
+gtest_discover_tests(runtime_tests DISCOVERY_MODE PRE_TEST PROPERTIES LABELS unit TIMEOUT 60)

@@ -31,9 +31,8 @@ void require_allowed(const Mark& mark, const c10::OperatorHandle& op,
   if (mark.kind == Mark::Kind::kAbsentWeight) {
     throw Error(
         "{} is used, by {}, outside its block's forward, where this rank does not hold it. Call "
-        "the "
-        "Sharded module and not the block inside, and keep a weight that is tied to another layer "
-        "out of sharded blocks.",
+        "the Sharded module and not the block inside, and keep a weight that is tied to another "
+        "layer out of sharded blocks.",
         mark.name, name);
   }
   if (name == "aten::zero_" || name == "aten::detach" || name == "aten::detach_") return;

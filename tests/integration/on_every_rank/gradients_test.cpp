@@ -27,7 +27,8 @@ TEST(Gradients, AreViewsOfOneBucketThatBothZeroGradsAccept) {
     twins.backward(five_wide(7));
     twins.expect_same_gradients();
     // Shared memory needs no bucket.
-    if (std::getenv("DDPLAUNCH_BACKEND") == std::string("gloo") || !ctx().device().is_cpu()) {
+    const char* backend = std::getenv("DDPLAUNCH_BACKEND");
+    if ((backend != nullptr && backend == std::string("gloo")) || !ctx().device().is_cpu()) {
       EXPECT_TRUE(twins.net.hidden->weight.grad().is_alias_of(twins.net.out->bias.grad()));
     }
     optimizer.zero_grad(set_to_none);

@@ -70,6 +70,24 @@ SCENARIO(train_on_device) {
   return 0;
 }
 
+SCENARIO(train_divided) {
+  torch::nn::Sequential net(ddplaunch::Sharded(ctx, std::make_shared<Scaled>()),
+                            ddplaunch::Sharded(ctx, std::make_shared<Scaled>()),
+                            std::make_shared<Scaled>());
+  ctx.replicate(net, {.check_drift = false, .split = ddplaunch::Split::kState});
+  ddplaunch::AdamW optimizer(net->parameters());
+  auto checkpoints = ctx.checkpoints(ctx.args().at(1), {.every_steps = 2});
+  checkpoints.track("net", net).track("optimizer", optimizer);
+  while (ctx.steps() < 3) {
+    optimizer.zero_grad();
+    ctx.backward(net->forward(torch::ones(256, ctx.device())));
+    optimizer.step();
+    ctx.step();
+  }
+  ddplaunch::export_weights(net, ctx.args().at(1) + "/net.safetensors");
+  return checkpoints.restore() ? 0 : 1;
+}
+
 SCENARIO(save_and_restore) {
   Scaled net;
   ctx.replicate(net, {.check_drift = false});

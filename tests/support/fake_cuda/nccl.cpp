@@ -76,6 +76,10 @@ ncclResult_t ncclAllReduce(const void*, void* result, size_t, ncclDataType_t, nc
                            ncclComm_t communicator, cudaStream_t) {
   return collective(result, communicator);
 }
+ncclResult_t ncclReduceScatter(const void*, void* result, size_t, ncclDataType_t, ncclRedOp_t,
+                               ncclComm_t communicator, cudaStream_t) {
+  return collective(result, communicator);
+}
 ncclResult_t ncclAllGather(const void*, void* result, size_t, ncclDataType_t,
                            ncclComm_t communicator, cudaStream_t) {
   return collective(result, communicator);
