@@ -1,16 +1,17 @@
 add_library(ddplaunch_launcher_parts STATIC
   cli/cluster_flags.cpp
-  cli/command_line.cpp
   cli/commands.cpp
   cli/flag_set.cpp
   cli/inspect.cpp
   cli/launch_flags.cpp
+  cli/parse.cpp
   cli/queries.cpp
   cli/torchrun_flags.cpp
   cluster/gpus.cpp
   cluster/job_spec.cpp
   cluster/node_plan.cpp
   cluster/numa.cpp
+  cluster/program.cpp
   daemon/control_server.cpp
   daemon/daemon.cpp
   daemon/job_directory.cpp
@@ -33,7 +34,6 @@ add_library(ddplaunch_launcher_parts STATIC
   process/attempt.cpp
   process/descendants.cpp
   process/guard.cpp
-  process/program.cpp
   process/signal_reader.cpp
   process/spawn.cpp
   report/check_formats.cpp

@@ -9,7 +9,8 @@
 #include "common/error.h"
 #include "common/log.h"
 #include "launcher/cli/commands.h"
-#include "launcher/process/program.h"
+#include "launcher/cli/parse.h"
+#include "launcher/cluster/program.h"
 
 namespace ddplaunch {
 namespace {

@@ -21,5 +21,6 @@ add_library(readers_fuzzer OBJECT fuzz/readers_fuzzer.cpp)
 target_link_libraries(readers_fuzzer PRIVATE ddplaunch_plain)
 
 add_subdirectory(support)
+add_subdirectory(tree)
 add_subdirectory(unit)
 add_subdirectory(integration)

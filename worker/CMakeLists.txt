@@ -67,6 +67,9 @@ add_library(ddplaunch_runtime OBJECT
   formats/safetensors_file.cpp
   formats/stored_tensor.cpp
   formats/torch_file.cpp
+  graph/graph.cpp
+  graph/model.cpp
+  graph/turns.cpp
   metrics/metrics.cpp
   optim/adam.cpp
   optim/fusion.cpp
@@ -80,14 +83,11 @@ add_library(ddplaunch_runtime OBJECT
   parallel/clip.cpp
   parallel/data_parallel.cpp
   parallel/direct_reducer.cpp
-  parallel/graph.cpp
   parallel/health.cpp
-  parallel/model.cpp
   parallel/parameter.cpp
   parallel/random_streams.cpp
   parallel/replica.cpp
   parallel/sparse_gradient.cpp
-  parallel/turns.cpp
   parallel/unreduced.cpp
   runtime/checkpoints.cpp
   runtime/closing.cpp
@@ -99,7 +99,6 @@ add_library(ddplaunch_runtime OBJECT
   runtime/stacks.cpp
   runtime/sync_batch_norm.cpp
   runtime/tuning.cpp
-  runtime/worker.cpp
   sharding/block.cpp
   sharding/block_forward.cpp
   sharding/block_traffic.cpp
@@ -107,7 +106,8 @@ add_library(ddplaunch_runtime OBJECT
   sharding/mark.cpp
   weights/export_weights.cpp
   weights/load_weights.cpp
-  weights/weight_files.cpp)
+  weights/weight_files.cpp
+  worker.cpp)
 target_include_directories(ddplaunch_runtime PUBLIC ${public_dirs} PRIVATE comm/gloo_headers)
 target_link_libraries(ddplaunch_runtime PUBLIC ddplaunch_plain torch)
 if(DDPLAUNCH_WITH_CUDA)
@@ -133,7 +133,7 @@ target_link_libraries(ddplaunch PUBLIC torch PRIVATE ddplaunch_runtime)
 target_link_options(ddplaunch PRIVATE LINKER:-z,defs LINKER:--exclude-libs,ALL)
 ddplaunch_install_target(ddplaunch FILE_SET HEADERS)
 
-add_executable(ddplaunch_worker runtime/main.cpp)
+add_executable(ddplaunch_worker main.cpp)
 set_target_properties(ddplaunch_worker PROPERTIES OUTPUT_NAME ddplaunch-worker EXPORT_NAME worker)
 target_include_directories(ddplaunch_worker PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(ddplaunch_worker PRIVATE ddplaunch)

@@ -4,8 +4,8 @@
 #include <string>
 
 #include "common/slurm.h"
-#include "launcher/cli/command_line.h"
 #include "launcher/cli/flag_set.h"
+#include "launcher/cluster/command_line.h"
 
 namespace ddplaunch {
 

@@ -1,6 +1,7 @@
 #pragma once
 
-#include "launcher/cli/command_line.h"
+#include "common/environment.h"
+#include "launcher/cluster/command_line.h"
 
 // What a command line asks for. Each returns the exit code, or throws Error.
 namespace ddplaunch {

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "launcher/cli/command_line.h"
 #include "launcher/cli/flag_set.h"
+#include "launcher/cluster/command_line.h"
 
 namespace ddplaunch {
 

@@ -5,9 +5,9 @@
 #include <vector>
 
 #include "common/environment.h"
-#include "launcher/cli/command_line.h"
+#include "launcher/cluster/command_line.h"
 #include "launcher/cluster/node_plan.h"
-#include "launcher/process/program.h"
+#include "launcher/cluster/program.h"
 #include "proto/cluster.h"
 
 namespace ddplaunch {

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "common/environment.h"
-#include "launcher/cli/command_line.h"
+#include "launcher/cluster/command_line.h"
 #include "launcher/cluster/gpus.h"
 
 namespace ddplaunch {

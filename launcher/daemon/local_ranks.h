@@ -6,8 +6,8 @@
 
 #include "launcher/daemon/event_log.h"
 #include "launcher/daemon/save_requests.h"
-#include "launcher/daemon/timer.h"
 #include "launcher/process/attempt.h"
+#include "launcher/process/timer.h"
 
 namespace ddplaunch {
 

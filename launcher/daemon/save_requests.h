@@ -6,8 +6,8 @@
 #include <memory>
 #include <string>
 
-#include "launcher/daemon/timer.h"
 #include "launcher/process/attempt.h"
+#include "launcher/process/timer.h"
 
 namespace ddplaunch {
 

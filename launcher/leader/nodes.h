@@ -8,8 +8,8 @@
 #include <set>
 #include <vector>
 
-#include "launcher/daemon/timer.h"
 #include "launcher/net/link.h"
+#include "launcher/process/timer.h"
 
 namespace ddplaunch {
 

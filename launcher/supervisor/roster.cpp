@@ -6,7 +6,7 @@
 #include <set>
 #include <utility>
 
-#include "launcher/cli/command_line.h"
+#include "launcher/cluster/command_line.h"
 
 namespace ddplaunch {
 namespace {

@@ -1,4 +1,4 @@
-#include "launcher/cli/command_line.h"
+#include "launcher/cli/parse.h"
 
 #include <gmock/gmock.h>
 

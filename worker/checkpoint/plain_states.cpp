@@ -1,7 +1,7 @@
 // Modules, tensors, loss scalers, numbers and bytes.
 
 #include "worker/checkpoint/state.h"
-#include "worker/parallel/model.h"
+#include "worker/graph/model.h"
 
 namespace ddplaunch {
 namespace {

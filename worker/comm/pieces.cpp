@@ -8,7 +8,7 @@
 
 #include "worker/comm/cut.h"
 #include "worker/comm/shm_backend.h"
-#include "worker/parallel/libtorch_compat.h"
+#include "worker/libtorch_compat.h"
 
 namespace ddplaunch {
 namespace {

@@ -7,8 +7,8 @@
 #include <optional>
 #include <vector>
 
+#include "worker/graph/turns.h"
 #include "worker/parallel/replica.h"
-#include "worker/parallel/turns.h"
 
 namespace ddplaunch {
 

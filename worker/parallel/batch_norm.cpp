@@ -8,8 +8,8 @@
 
 #include "worker/comm/collectives.h"
 #include "worker/comm/pieces.h"
-#include "worker/parallel/libtorch_compat.h"
-#include "worker/parallel/turns.h"
+#include "worker/graph/turns.h"
+#include "worker/libtorch_compat.h"
 
 namespace ddplaunch {
 namespace {

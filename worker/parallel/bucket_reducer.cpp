@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "worker/comm/pieces.h"
-#include "worker/parallel/libtorch_compat.h"
+#include "worker/libtorch_compat.h"
 #include "worker/parallel/reducer.h"
 
 namespace ddplaunch {

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "worker/comm/group.h"
-#include "worker/parallel/model.h"
+#include "worker/graph/model.h"
 
 namespace ddplaunch {
 

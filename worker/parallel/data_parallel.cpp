@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "worker/comm/collectives.h"
-#include "worker/parallel/graph.h"
+#include "worker/graph/graph.h"
 #include "worker/parallel/unreduced.h"
 
 namespace ddplaunch {

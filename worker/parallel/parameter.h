@@ -9,8 +9,8 @@
 #include <string>
 #include <vector>
 
-#include "worker/parallel/libtorch_compat.h"
-#include "worker/parallel/model.h"
+#include "worker/graph/model.h"
+#include "worker/libtorch_compat.h"
 #include "worker/sharding/division.h"
 
 namespace ddplaunch {

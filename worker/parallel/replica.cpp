@@ -7,7 +7,7 @@
 
 #include "worker/comm/claim.h"
 #include "worker/comm/collectives.h"
-#include "worker/parallel/graph.h"
+#include "worker/graph/graph.h"
 #include "worker/parallel/sparse_gradient.h"
 #include "worker/parallel/unreduced.h"
 

@@ -8,11 +8,11 @@
 #include <span>
 #include <vector>
 
+#include "worker/graph/model.h"
+#include "worker/graph/turns.h"
 #include "worker/parallel/buffer_sync.h"
-#include "worker/parallel/model.h"
 #include "worker/parallel/parameter.h"
 #include "worker/parallel/reducer.h"
-#include "worker/parallel/turns.h"
 
 namespace ddplaunch {
 

@@ -7,7 +7,7 @@
 #include <limits>
 
 #include "worker/comm/collectives.h"
-#include "worker/parallel/model.h"
+#include "worker/graph/model.h"
 #include "worker/sharding/division.h"
 
 namespace ddplaunch {

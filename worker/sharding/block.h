@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "worker/comm/pieces.h"
-#include "worker/parallel/libtorch_compat.h"
+#include "worker/libtorch_compat.h"
 #include "worker/sharding/mark.h"
 
 namespace ddplaunch {

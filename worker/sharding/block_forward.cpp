@@ -6,7 +6,7 @@
 
 #include <utility>
 
-#include "worker/parallel/turns.h"
+#include "worker/graph/turns.h"
 
 namespace ddplaunch {
 namespace {

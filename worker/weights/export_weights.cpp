@@ -9,7 +9,7 @@
 #include "worker/comm/collectives.h"
 #include "worker/comm/pieces.h"
 #include "worker/formats/safetensors_file.h"
-#include "worker/parallel/model.h"
+#include "worker/graph/model.h"
 #include "worker/sharding/division.h"
 
 namespace ddplaunch {

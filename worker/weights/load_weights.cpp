@@ -8,7 +8,7 @@
 #include "common/environment.h"
 #include "common/log.h"
 #include "worker/formats/safetensors_file.h"
-#include "worker/parallel/model.h"
+#include "worker/graph/model.h"
 #include "worker/sharding/division.h"
 #include "worker/weights/key_match.h"
 #include "worker/weights/weight_files.h"

@@ -26,8 +26,9 @@ TEST(JoinedPieces, MakeUpTheWholeAndAnyPartOfIt) {
 }
 
 TEST(JoinedPieces, ThatDoNotFitAreRefused) {
-  for (const char* second : {"2x3/4/w", "2x3/2/w", "2x3/00/w", "3x2/3/w", "2x3/3/v", "2x3//w",
-                             "2x3/-3/w", "2x3/3x1/w", "2y3/3/w", "", "2x99999999999999999999/3/w"}) {
+  for (const char* second :
+       {"2x3/4/w", "2x3/2/w", "2x3/00/w", "3x2/3/w", "2x3/3/v", "2x3//w", "2x3/-3/w", "2x3/3x1/w",
+        "2y3/3/w", "", "2x99999999999999999999/3/w"}) {
     StoredTensors tensors{{"ddplaunch/piece/2x3/0/w", counting_from(0, 3)},
                           {std::string("ddplaunch/piece/") + second, counting_from(3, 3)}};
     EXPECT_THAT(error_from([&] { join_pieces(tensors); }), testing::HasSubstr("piece")) << second;

@@ -1,4 +1,4 @@
-#include "worker/parallel/graph.h"
+#include "worker/graph/graph.h"
 
 #include <c10/util/flat_hash_map.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>

@@ -1,4 +1,4 @@
-#include "launcher/process/program.h"
+#include "launcher/cluster/program.h"
 
 #include <unistd.h>
 

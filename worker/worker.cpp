@@ -1,4 +1,4 @@
-#include "worker/runtime/worker.h"
+#include "worker/worker.h"
 
 #include <ddplaunch/context.h>
 #include <ddplaunch/failure.h>

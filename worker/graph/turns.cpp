@@ -1,4 +1,4 @@
-#include "worker/parallel/turns.h"
+#include "worker/graph/turns.h"
 
 #include <algorithm>
 #include <atomic>

@@ -1,4 +1,4 @@
-#include "worker/parallel/model.h"
+#include "worker/graph/model.h"
 
 #include <torch/csrc/jit/api/module.h>
 #include <torch/nn/module.h>

@@ -6,7 +6,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "worker/parallel/turns.h"
+#include "worker/graph/turns.h"
 
 namespace ddplaunch {
 

@@ -8,7 +8,6 @@
 #include <string>
 #include <vector>
 
-#include "common/environment.h"
 #include "common/settings.h"
 #include "launcher/cluster/cluster_options.h"
 #include "launcher/cluster/numa.h"
@@ -84,10 +83,5 @@ struct CommandLine {
   std::string program;
   std::vector<std::string> arguments;
 };
-
-// `words` leaves out our own name, and flags win over `environment`. Returns nothing after
-// printing the help or the version. Throws a usage Error.
-std::optional<CommandLine> parse_command_line(std::vector<std::string> words,
-                                              const Variables& environment);
 
 }  // namespace ddplaunch

@@ -1,0 +1,75 @@
+"""Includes run one way, and only the files that may name LibTorch, CUDA or our insides do."""
+
+import re
+import unittest
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+# A folder may include those before it. The files of launcher/ and worker/ themselves come last.
+LAUNCHER = "output cluster supervisor process net report leader daemon cli".split()
+WORKER = (
+    "device comm formats graph metrics sharding parallel optim data checkpoint weights runtime check"
+).split()
+CUDA_FILES = {"worker/comm/nccl.cpp", "worker/device/cuda_facts.cpp"}
+LIBTORCH = re.compile(r"(torch|ATen|c10|caffe2)/")
+CUDA = re.compile(r"cuda|nccl", re.IGNORECASE)
+
+
+def includes(*folders: str) -> list[tuple[str, str, bool]]:
+    """Each as the file, what it includes, and whether that is in quotes."""
+    found = [
+        (str(file.relative_to(ROOT)), name, mark == '"')
+        for folder in folders
+        for file in (ROOT / folder).rglob("*")
+        if file.suffix in (".h", ".cpp")
+        for mark, name in re.findall(r'^#include ([<"])(.*)[>"]', file.read_text(), re.MULTILINE)
+    ]
+    assert found, f"{folders} have no sources"
+    return found
+
+
+def allowed_for(file: str) -> tuple[str, ...]:
+    top, folder = file.split("/")[:2]
+    if top in ("common", "proto"):
+        return ("common/", f"{top}/")
+    order = LAUNCHER if top == "launcher" else WORKER
+    if "." in folder:
+        return ("common/", "proto/", f"{top}/")
+    below = order[: order.index(folder) + 1]
+    compat = ["worker/libtorch_compat.h"] if top == "worker" else []
+    return ("common/", "proto/", *compat, *(f"{top}/{name}/" for name in below))
+
+
+class FolderRules(unittest.TestCase):
+    def test_includes_run_one_way(self) -> None:
+        for file, name, is_ours in includes("common", "proto", "launcher", "worker"):
+            if is_ours and "gloo_headers" not in file:
+                self.assertTrue(name.startswith(allowed_for(file)), f"{file} includes {name}")
+
+    def test_the_launcher_never_sees_libtorch(self) -> None:
+        for file, name, _ in includes("common", "proto", "launcher"):
+            self.assertFalse(LIBTORCH.match(name) or name.startswith("ddplaunch/"), file)
+
+    def test_two_files_name_cuda(self) -> None:
+        found = includes("common", "proto", "launcher", "worker")
+        naming = {file for file, name, is_ours in found if not is_ours and CUDA.search(name)}
+        self.assertEqual(naming, CUDA_FILES)
+
+    def test_public_headers_need_only_libtorch_and_show_no_c10d(self) -> None:
+        for file, name, _ in includes("worker/include"):
+            is_standard = name.isidentifier()
+            self.assertTrue(is_standard or name.startswith("ddplaunch/") or LIBTORCH.match(name))
+            self.assertNotIn("c10d", (ROOT / file).read_text(), file)
+
+    def test_nothing_behind_the_context_includes_it(self) -> None:
+        for file, name, _ in includes(*(f"worker/{name}" for name in WORKER[:-2])):
+            self.assertNotIn(name, ("ddplaunch/context.h", "ddplaunch/ddplaunch.h"), file)
+
+    def test_examples_use_the_public_api(self) -> None:
+        for file, name, is_ours in includes("examples"):
+            self.assertTrue(not is_ours or (ROOT / file).parent.joinpath(name).exists(), file)
+            self.assertNotIn("detail", name, file)
+
+
+if __name__ == "__main__":
+    unittest.main()
