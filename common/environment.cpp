@@ -19,6 +19,7 @@ constexpr const char* kDevicesVariable = "DDPLAUNCH_DEVICES";
 constexpr const char* kStrictVariable = "DDPLAUNCH_STRICT_PLACEMENT";
 constexpr const char* kGpusPerRankVariable = "DDPLAUNCH_GPUS_PER_RANK";
 constexpr const char* kMaxStepsVariable = "DDPLAUNCH_MAX_STEPS";
+constexpr const char* kProfileVariable = "DDPLAUNCH_PROFILE";
 
 }  // namespace
 
@@ -67,6 +68,8 @@ void write_settings(const Settings& settings, Variables& variables) {
     variables[kLogEveryVariable] = std::to_string(*settings.log_every_steps);
   }
   if (settings.max_steps) variables[kMaxStepsVariable] = std::to_string(*settings.max_steps);
+  if (settings.profile) variables[kProfileVariable] = format_profiled_steps(*settings.profile);
+  if (!settings.log_dir.empty()) variables[kLogDirVariable] = settings.log_dir;
 }
 
 Settings read_settings(const Variables& variables) {
@@ -82,6 +85,9 @@ Settings read_settings(const Variables& variables) {
   read(kDevicesVariable, parse_devices, settings.devices);
   read(kGpusPerRankVariable, parse_gpus_per_rank, settings.gpus_per_rank);
   read(kStrictVariable, parse_switch, settings.strict_placement);
+  read(kProfileVariable, parse_profiled_steps, settings.profile);
+  settings.log_dir = find_variable(variables, kLogDirVariable).value_or("");
+  if (settings.log_dir == "/dev/null") settings.log_dir.clear();
   return settings;
 }
 

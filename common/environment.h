@@ -20,6 +20,8 @@ inline constexpr const char* kProgressFdVariable = "DDPLAUNCH_PROGRESS_FD";
 // Set for the rank that is to wait for a debugger.
 inline constexpr const char* kDebugVariable = "DDPLAUNCH_AWAIT_DEBUGGER";
 inline constexpr const char* kJobIdVariable = "DDPLAUNCH_JOB_ID";
+inline constexpr const char* kRunIdVariable = "TORCHELASTIC_RUN_ID";
+inline constexpr const char* kLogDirVariable = "DDPLAUNCH_LOG_DIR";
 inline constexpr const char* kSecretVariable = "DDPLAUNCH_SECRET";
 // The address at which the other nodes reach this one, if the route to MASTER_ADDR does not tell.
 inline constexpr const char* kLocalAddressVariable = "DDPLAUNCH_LOCAL_ADDR";

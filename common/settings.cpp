@@ -6,7 +6,6 @@
 #include <array>
 #include <boost/algorithm/string/erase.hpp>
 #include <limits>
-#include <span>
 
 #include "common/error.h"
 #include "common/units.h"
@@ -18,18 +17,8 @@ namespace {
 constexpr std::array<std::string_view, 3> kDeviceNames{"auto", "cpu", "cuda"};
 constexpr std::array<std::string_view, 4> kBackendNames{"auto", "nccl", "gloo", "shm"};
 
-constexpr int kMaxDeviceIndex = 127;  // LibTorch keeps it in a signed byte.
-
-template <class Kind>
-Kind parse_choice(std::string_view text, std::string_view source,
-                  std::span<const std::string_view> names) {
-  const auto found = std::ranges::find(names, normalized(text));
-  if (found == names.end()) {
-    throw Error(kExitUsage, "{} is '{}', but it must be one of: {}.", source, text,
-                fmt::join(names, ", "));
-  }
-  return static_cast<Kind>(found - names.begin());
-}
+constexpr int kMaxDeviceIndex = 127;     // LibTorch keeps it in a signed byte.
+constexpr int kMaxProfiledSteps = 1000;  // Their events are held in memory.
 
 DeviceKind device_served_by(const Settings& settings) {
   if (settings.backend == BackendKind::kAuto || settings.backend == BackendKind::kGloo) {
@@ -53,11 +42,13 @@ DeviceKind parse_device(std::string_view text, std::string_view source) {
                 "{} is '{}', but it must be one of: {}. To choose GPUs by number, use --devices.",
                 source, text, fmt::join(kDeviceNames, ", "));
   }
-  return parse_choice<DeviceKind>(text, source, kDeviceNames);
+  return static_cast<DeviceKind>(
+      parse_choice(text, source, {kDeviceNames.begin(), kDeviceNames.end()}));
 }
 
 BackendKind parse_backend(std::string_view text, std::string_view source) {
-  return parse_choice<BackendKind>(text, source, kBackendNames);
+  return static_cast<BackendKind>(
+      parse_choice(text, source, {kBackendNames.begin(), kBackendNames.end()}));
 }
 
 int parse_steps(std::string_view text, std::string_view source) {
@@ -89,6 +80,25 @@ std::vector<int> parse_devices(std::string_view text, std::string_view source) {
   }
   if (devices.empty()) throw Error(kExitUsage, "{} is empty. List GPUs, as in 2,3.", source);
   return devices;
+}
+
+ProfiledSteps parse_profiled_steps(std::string_view text, std::string_view source) {
+  const std::string word = normalized(text);
+  const std::string what = fmt::format("{} (a count, or a range as in 100-104)", source);
+  const auto dash = word.find('-', 1);
+  if (dash == std::string::npos) {
+    return {.first = std::nullopt, .count = parse_integer(word, what, 1, kMaxProfiledSteps)};
+  }
+  const int first = parse_integer(word.substr(0, dash), what, 1,
+                                  std::numeric_limits<int>::max() - kMaxProfiledSteps);
+  const int last = parse_integer(word.substr(dash + 1), fmt::format("the last step of {}", source),
+                                 first, first + kMaxProfiledSteps - 1);
+  return {.first = first, .count = last - first + 1};
+}
+
+std::string format_profiled_steps(const ProfiledSteps& steps) {
+  return steps.first ? fmt::format("{}-{}", *steps.first, *steps.first + steps.count - 1)
+                     : std::to_string(steps.count);
 }
 
 std::string_view name_of(DeviceKind device) {

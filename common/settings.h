@@ -3,6 +3,7 @@
 #include <chrono>
 #include <cstdint>
 #include <optional>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -10,6 +11,13 @@ namespace ddplaunch {
 
 enum class DeviceKind : std::uint8_t { kAuto, kCpu, kCuda };
 enum class BackendKind : std::uint8_t { kAuto, kNccl, kGloo, kShm };
+
+struct ProfiledSteps {
+  std::optional<std::int64_t> first;  // Unset: once the run has warmed up.
+  int count = 0;
+
+  bool operator==(const ProfiledSteps&) const = default;
+};
 
 // The choices that all ranks of a job share.
 struct Settings {
@@ -21,6 +29,8 @@ struct Settings {
   bool strict_placement = false;
   int gpus_per_rank = 1;
   std::optional<int> max_steps{};
+  std::optional<ProfiledSteps> profile{};
+  std::string log_dir{};  // For metrics and the profile.
 
   bool operator==(const Settings&) const = default;
 };
@@ -32,6 +42,10 @@ int parse_steps(std::string_view text, std::string_view source);
 int parse_gpus_per_rank(std::string_view text, std::string_view source);
 // Accepts 2,3 and 0-3, with spaces, and with cuda: before a number.
 std::vector<int> parse_devices(std::string_view text, std::string_view source);
+
+// Accepts a count, as in 5, and steps by their numbers, as in 100-104.
+ProfiledSteps parse_profiled_steps(std::string_view text, std::string_view source);
+std::string format_profiled_steps(const ProfiledSteps& steps);
 
 std::string_view name_of(DeviceKind device);
 std::string_view name_of(BackendKind backend);

@@ -1,5 +1,7 @@
 #include "common/units.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <array>
 #include <boost/algorithm/string/case_conv.hpp>
@@ -92,6 +94,16 @@ bool parse_switch(std::string_view text, std::string_view source) {
   if (clean == "1" || clean == "true" || clean == "yes" || clean == "on") return true;
   if (clean == "0" || clean == "false" || clean == "no" || clean == "off") return false;
   throw Error(kExitUsage, "{} is '{}', but it must be 1 or 0.", source, text);
+}
+
+std::size_t parse_choice(std::string_view text, std::string_view source,
+                         const std::vector<std::string_view>& names) {
+  const auto found = std::ranges::find(names, normalized(text));
+  if (found == names.end()) {
+    throw Error(kExitUsage, "{} is '{}', but it must be one of: {}.", source, text,
+                fmt::join(names, ", "));
+  }
+  return static_cast<std::size_t>(found - names.begin());
 }
 
 int parse_integer(std::string_view text, std::string_view source, int min, int max) {

@@ -18,6 +18,10 @@ std::vector<std::string> split_list(std::string_view text);
 // Accepts 1, true, yes and on, and 0, false, no and off.
 bool parse_switch(std::string_view text, std::string_view source);
 
+// Returns its place among `names`.
+std::size_t parse_choice(std::string_view text, std::string_view source,
+                         const std::vector<std::string_view>& names);
+
 int parse_integer(std::string_view text, std::string_view source, int min, int max);
 
 // Accepts 90, 90s, 1.5m, 250ms, 1h30m, 2d and 03:55:00, from a millisecond to a year.

@@ -1,7 +1,9 @@
 find_package(ZLIB REQUIRED)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 
-ddplaunch_add_trainer(minimal minimal/train.cpp)
+foreach(name cart_pole gan minimal starter)
+  ddplaunch_add_trainer(${name} ${name}/train.cpp)
+endforeach()
 
 ddplaunch_add_trainer(char_gpt char_gpt/train.cpp char_gpt/corpus.cpp)
 target_link_libraries(char_gpt PRIVATE CLI11::CLI11)

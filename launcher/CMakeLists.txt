@@ -1,9 +1,20 @@
+foreach(path examples/starter/.gitignore examples/starter/CMakeLists.txt examples/starter/README.md
+    examples/starter/train.cpp scripts/completion/ddplaunch.bash scripts/completion/ddplaunch.fish
+    scripts/completion/ddplaunch.zsh)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/${path})
+  file(READ ${PROJECT_SOURCE_DIR}/${path} text)
+  string(APPEND embedded_entries "{\"${path}\", R\"file(${text})file\"},\n")
+endforeach()
+configure_file(cli/embedded_files.cpp.in embedded_files.cpp @ONLY)
+
 add_library(ddplaunch_launcher_parts STATIC
+  ${CMAKE_CURRENT_BINARY_DIR}/embedded_files.cpp
   cli/cluster_flags.cpp
   cli/commands.cpp
   cli/flag_set.cpp
   cli/inspect.cpp
   cli/launch_flags.cpp
+  cli/new_project.cpp
   cli/parse.cpp
   cli/queries.cpp
   cli/torchrun_flags.cpp
@@ -16,6 +27,7 @@ add_library(ddplaunch_launcher_parts STATIC
   daemon/daemon.cpp
   daemon/job_directory.cpp
   daemon/local_ranks.cpp
+  daemon/progress_display.cpp
   daemon/save_requests.cpp
   daemon/stack_requests.cpp
   leader/hang_search.cpp
@@ -39,6 +51,7 @@ add_library(ddplaunch_launcher_parts STATIC
   report/check_formats.cpp
   report/check_report.cpp
   report/job_text.cpp
+  report/progress_text.cpp
   report/summary.cpp
   supervisor/hang.cpp
   supervisor/outcome.cpp
@@ -47,7 +60,8 @@ add_library(ddplaunch_launcher_parts STATIC
 # Asio's headers take longer than any of these files.
 set_target_properties(ddplaunch_launcher_parts PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 12)
 target_compile_definitions(ddplaunch_launcher_parts
-  PRIVATE DDPLAUNCH_VERSION="${PROJECT_VERSION}" DDPLAUNCH_LIBTORCH_VERSION="${Torch_VERSION}")
+  PRIVATE DDPLAUNCH_VERSION="${PROJECT_VERSION}" DDPLAUNCH_LIBTORCH_VERSION="${Torch_VERSION}"
+          DDPLAUNCH_BUILT_WITH="LibTorch ${Torch_VERSION}, ${cuda_versions}")
 target_include_directories(ddplaunch_launcher_parts SYSTEM PRIVATE ${HWLOC_INCLUDE_DIR})
 target_link_libraries(ddplaunch_launcher_parts
   PUBLIC ddplaunch_proto
@@ -58,4 +72,5 @@ set_target_properties(ddplaunch_launcher PROPERTIES OUTPUT_NAME ddplaunch EXPORT
 target_compile_definitions(ddplaunch_launcher
   PRIVATE DDPLAUNCH_WORKER_HAS_CUDA=$<IF:$<BOOL:${DDPLAUNCH_WITH_CUDA}>,true,false>)
 target_link_libraries(ddplaunch_launcher PRIVATE ddplaunch_launcher_parts)
+add_executable(ddplaunch::launcher ALIAS ddplaunch_launcher)
 ddplaunch_install_target(ddplaunch_launcher)

@@ -35,6 +35,7 @@ int launch(int argc, char** argv) {
   if (!line) return kExitSuccess;
   if (line->query) return run_query(*line->query, environment);
   if (line->inspection) return run_inspect(*line->inspection);
+  if (line->new_project) return run_new(*line->new_project);
   if (line->check) return run_check(*line, *line->check, DDPLAUNCH_WORKER_HAS_CUDA, environment);
   return run_program(*line, DDPLAUNCH_WORKER_HAS_CUDA, environment);
 }

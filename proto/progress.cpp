@@ -32,11 +32,29 @@ std::string load_text(const std::array<char, kSize>& field) {
 
 }  // namespace
 
+// A value with one writer, which never waits for its readers.
+template <class Value>
+struct Posted {
+  template <class Write>
+  void post(std::uint64_t its_number, Write write) {
+    number = 0;
+    write(value);
+    number = its_number;
+  }
+
+  std::optional<Value> read(std::uint64_t wanted) const {
+    if (wanted == 0 || number != wanted) return std::nullopt;
+    const Value copy = value;
+    std::atomic_thread_fence(std::memory_order_acquire);
+    return number == wanted ? std::optional(copy) : std::nullopt;
+  }
+
+  std::atomic<std::uint64_t> number;  // 0 while the value is being written.
+  Value value;
+};
+
 struct alignas(64) ProgressBoard::Seat {
-  struct Call {
-    std::atomic<std::uint64_t> number;  // 0 while the text is being written.
-    std::array<char, 120> text;
-  };
+  using Call = Posted<std::array<char, 120>>;
 
   std::atomic<std::uint64_t> calls;
   std::atomic<std::uint64_t> beats;
@@ -44,12 +62,15 @@ struct alignas(64) ProgressBoard::Seat {
   std::atomic<bool> waiting;
   std::atomic<bool> has_stack;
   std::atomic<bool> can_save;
+  std::atomic<bool> on_show;
   std::atomic<Order> order;
   std::atomic<std::uint64_t> saves_requested;
   std::atomic<std::uint64_t> saves_served;
   std::atomic<std::int64_t> saved_step;
   alignas(64) std::array<Call, 64> recent_calls;  // A rank may queue many on its GPU.
   std::array<char, 4096> stack;
+  Posted<Course> course;
+  Posted<std::array<char, 512>> metrics;
 };
 
 ProgressBoard ProgressBoard::create(int seats) {
@@ -78,10 +99,9 @@ ProgressBoard::Seat& ProgressBoard::at(int seat) const {
 std::uint64_t ProgressBoard::begin_call(int seat, std::string_view call) const {
   Seat& own = at(seat);
   const std::uint64_t number = own.calls + 1;
-  Seat::Call& slot = own.recent_calls.at(number % own.recent_calls.size());
-  slot.number = 0;
-  store_text(slot.text, call);
-  slot.number = number;
+  own.recent_calls.at(number % own.recent_calls.size()).post(number, [&](auto& text) {
+    store_text(text, call);
+  });
   own.calls = number;
   return number;
 }
@@ -95,6 +115,18 @@ void ProgressBoard::post_stack(int seat, std::string_view stack) const {
   at(seat).has_stack = true;
 }
 
+void ProgressBoard::post_course(int seat, const Course& course) const {
+  at(seat).course.post(at(seat).course.number + 1, [&](Course& posted) { posted = course; });
+}
+
+void ProgressBoard::post_metrics(int seat, std::string_view lines) const {
+  at(seat).metrics.post(at(seat).metrics.number + 1, [&](auto& text) {
+    store_text(text, lines.substr(0, lines.rfind('\n', text.size() - 2) + 1));
+  });
+}
+
+void ProgressBoard::set_on_show(int seat, bool on_show) const { at(seat).on_show = on_show; }
+bool ProgressBoard::is_on_show(int seat) const { return at(seat).on_show; }
 void ProgressBoard::give_order(int seat, Order order) const { at(seat).order = order; }
 Order ProgressBoard::order(int seat) const { return at(seat).order; }
 std::uint64_t ProgressBoard::request_save(int seat) const { return ++at(seat).saves_requested; }
@@ -122,11 +154,17 @@ Progress ProgressBoard::read(int seat) const {
 }
 
 std::optional<std::string> ProgressBoard::call_at(int seat, std::uint64_t number) const {
-  const Seat::Call& slot = at(seat).recent_calls.at(number % at(seat).recent_calls.size());
-  if (slot.number != number) return std::nullopt;
-  std::string text = load_text(slot.text);
-  std::atomic_thread_fence(std::memory_order_acquire);
-  return slot.number == number ? std::optional(std::move(text)) : std::nullopt;
+  const auto text = at(seat).recent_calls.at(number % at(seat).recent_calls.size()).read(number);
+  return text ? std::optional(load_text(*text)) : std::nullopt;
+}
+
+std::optional<Course> ProgressBoard::course(int seat) const {
+  return at(seat).course.read(at(seat).course.number);
+}
+
+std::optional<std::string> ProgressBoard::metrics(int seat) const {
+  const auto text = at(seat).metrics.read(at(seat).metrics.number);
+  return text ? std::optional(load_text(*text)) : std::nullopt;
 }
 
 std::optional<std::string> ProgressBoard::take_stack(int seat) const {

@@ -23,6 +23,18 @@ struct Progress {
   std::uint64_t beats = 0;  // Other signs of life.
 };
 
+// How far the training has come, for people to read.
+struct Course {
+  std::int64_t step = 0;
+  std::optional<std::int64_t> epoch{};  // From 0.
+  std::optional<std::int64_t> epochs{};
+  std::optional<double> fraction{};
+  std::optional<double> seconds_left{};
+  bool is_of_epoch = false;  // Those two are the epoch's, as the run's end is not known.
+  std::optional<double> samples_per_second{};
+  std::optional<double> steps_per_second{};
+};
+
 // What the launcher wants of a rank. A signal follows each but the first two.
 enum class Order : std::uint8_t {
   kNone,
@@ -55,6 +67,9 @@ class ProgressBoard {
   void set_step(int seat, std::int64_t step) const;
   void beat(int seat) const;
   void post_stack(int seat, std::string_view stack) const;
+  void post_course(int seat, const Course& course) const;
+  // A line for each. Those that there is no room for are left out.
+  void post_metrics(int seat, std::string_view lines) const;
 
   // The launcher writes these, and a signal handler may read them.
   void give_order(int seat, Order order) const;
@@ -62,6 +77,9 @@ class ProgressBoard {
   // Returns the number of requests so far.
   std::uint64_t request_save(int seat) const;
   std::uint64_t saves_requested(int seat) const;
+  // Whether the launcher is showing the seat's course and metrics on a terminal.
+  void set_on_show(int seat, bool on_show) const;
+  bool is_on_show(int seat) const;
 
   void set_saves(int seat, const Saves& saves) const;
   Saves saves(int seat) const;
@@ -69,6 +87,9 @@ class ProgressBoard {
   Progress read(int seat) const;
   // Nothing if the seat has not come to that call, or is far past it.
   std::optional<std::string> call_at(int seat, std::uint64_t number) const;
+  // Nothing before the first, or if it is being written just now.
+  std::optional<Course> course(int seat) const;
+  std::optional<std::string> metrics(int seat) const;
   // The latest stack, once.
   std::optional<std::string> take_stack(int seat) const;
 

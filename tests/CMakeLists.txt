@@ -2,6 +2,7 @@ find_package(GTest CONFIG REQUIRED)
 find_package(ZLIB REQUIRED)
 include(GoogleTest)
 set(DDPLAUNCH_PEER_PYTHON python3 CACHE STRING "A Python whose PyTorch is our LibTorch's version")
+set(DDPLAUNCH_VIEWERS_PYTHON python3 CACHE STRING "A Python with TensorBoard and pyte")
 
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})

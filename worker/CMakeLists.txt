@@ -14,9 +14,12 @@ add_library(ddplaunch_plain STATIC
   formats/pickle.cpp
   formats/pickled_tensors.cpp
   formats/safetensors.cpp
+  metrics/metric_files.cpp
+  metrics/pace.cpp
   metrics/report.cpp
   metrics/stragglers.cpp
-  runtime/trainer_file.cpp
+  metrics/tensorboard.cpp
+  metrics/time_sheet.cpp
   runtime/trainer_library.cpp
   weights/key_match.cpp)
 target_include_directories(ddplaunch_plain PUBLIC ${public_dirs})
@@ -34,6 +37,7 @@ add_library(ddplaunch_runtime OBJECT
   check/collective_checks.cpp
   check/self_check.cpp
   check/training_check.cpp
+  checkpoint/best_model.cpp
   checkpoint/checkpointer.cpp
   checkpoint/finder.cpp
   checkpoint/loader_state.cpp
@@ -71,6 +75,7 @@ add_library(ddplaunch_runtime OBJECT
   graph/model.cpp
   graph/turns.cpp
   metrics/metrics.cpp
+  metrics/profile.cpp
   optim/adam.cpp
   optim/fusion.cpp
   optim/piece_step.cpp
@@ -109,10 +114,8 @@ add_library(ddplaunch_runtime OBJECT
   weights/weight_files.cpp
   worker.cpp)
 target_include_directories(ddplaunch_runtime PUBLIC ${public_dirs} PRIVATE comm/gloo_headers)
-target_link_libraries(ddplaunch_runtime PUBLIC ddplaunch_plain torch)
+target_link_libraries(ddplaunch_runtime PUBLIC ddplaunch_plain torch PRIVATE Boost::json)
 if(DDPLAUNCH_WITH_CUDA)
-  # Beside PyTorch's wheel lies the one NCCL that it was built with.
-  find_path(NCCL_HEADER_DIR nccl.h HINTS ${TORCH_INSTALL_PREFIX}/../nvidia/nccl/include REQUIRED)
   target_include_directories(ddplaunch_runtime SYSTEM PRIVATE ${NCCL_HEADER_DIR})
 endif()
 # Even precompiled, LibTorch's headers cost each compilation 5 seconds, so files go in batches.
@@ -133,13 +136,23 @@ target_link_libraries(ddplaunch PUBLIC torch PRIVATE ddplaunch_runtime)
 target_link_options(ddplaunch PRIVATE LINKER:-z,defs LINKER:--exclude-libs,ALL)
 ddplaunch_install_target(ddplaunch FILE_SET HEADERS)
 
+# What an executable links, be it the worker or a trainer.
+add_library(ddplaunch_program INTERFACE)
+add_library(ddplaunch::program ALIAS ddplaunch_program)
+set_target_properties(ddplaunch_program PROPERTIES EXPORT_NAME program)
+# The loader takes each symbol from the first library that has it. Boost's notes where exceptions
+# are thrown, so it comes before libstdc++. That comes before LibTorch, since PyTorch's wheel exports
+# a std::filesystem::remove_all that crashes.
+get_target_property(throw_sites Boost::stacktrace_from_exception LOCATION)
+target_link_libraries(ddplaunch_program INTERFACE
+  -Wl,--push-state,--no-as-needed ${throw_sites} -Wl,-lstdc++,--pop-state ddplaunch)
+# conda's linker does not follow an RPATH to the libraries that ours needs, and the system's finds
+# an older libstdc++ than the loader will.
+target_link_options(ddplaunch_program INTERFACE LINKER:--allow-shlib-undefined)
+install(TARGETS ddplaunch_program EXPORT ddplaunch-targets)
+
 add_executable(ddplaunch_worker main.cpp)
 set_target_properties(ddplaunch_worker PROPERTIES OUTPUT_NAME ddplaunch-worker EXPORT_NAME worker)
 target_include_directories(ddplaunch_worker PRIVATE ${PROJECT_SOURCE_DIR})
-target_link_libraries(ddplaunch_worker PRIVATE ddplaunch)
+target_link_libraries(ddplaunch_worker PRIVATE ddplaunch_program)
 ddplaunch_install_target(ddplaunch_worker)
-# This notes where each exception is thrown. It must come before libstdc++, and nothing names it.
-target_link_libraries(ddplaunch_worker PRIVATE
-  -Wl,--push-state,--no-as-needed Boost::stacktrace_from_exception -Wl,--pop-state)
-# conda's linker does not follow an RPATH to the libraries that ours needs, so name them here too.
-target_link_libraries(ddplaunch_worker PRIVATE Boost::json spdlog::spdlog)

@@ -1,6 +1,7 @@
 #include "worker/worker.h"
 
 #include <ddplaunch/context.h>
+#include <ddplaunch/detail/linked_trainer.h>
 #include <ddplaunch/failure.h>
 
 #include "common/debugger.h"
@@ -58,9 +59,10 @@ int call_trainer(TrainerEntry train, detail::Services& services) {
 }
 
 // Returns the rank's closing words.
-std::string run_trainer(detail::Services& services, Rendezvous& rendezvous,
+std::string run_trainer(TrainerEntry linked_in, detail::Services& services, Rendezvous& rendezvous,
                         const LauncherLink& link) {
   const auto wind_up = [&] {
+    services.profile.finish();
     services.boundary.wait_for_writes();
     UnreducedGradients::instance().require_unchanged();
     for (const c10::Device device : services.group.devices()) synchronize(device);
@@ -69,15 +71,17 @@ std::string run_trainer(detail::Services& services, Rendezvous& rendezvous,
     return closing_words(services);
   };
 
-  const TrainerEntry train = load_trainer(services.argv[0]);
+  const TrainerEntry train = linked_in != nullptr ? linked_in : load_trainer(services.argv[0]);
   services.audit.run(services.group.devices(), "after start-up");
   // Not before that audit: exit() first destroys the statics that were made after this line.
   const ExitWatch exit_watch([&] {
     rendezvous.slip_away(or_exit(link, wind_up));
+    services.metrics.finish(services.steps, {});
     // A trainer that has caught Stopped must not look as if it had finished.
     if (const int code = services.boundary.exit_code().value_or(0); code != 0) flush_and_exit(code);
   });
   if (std::getenv(kDebugVariable) != nullptr) await_debugger();
+  services.profile.on_step(0);
   if (const int result = call_trainer(train, services); result != 0) {
     link.exit_with_return_value(result);
   }
@@ -85,7 +89,7 @@ std::string run_trainer(detail::Services& services, Rendezvous& rendezvous,
 }
 
 // Returns the exit code.
-int run_rank(char** trainer_argv, LauncherLink& link) {
+int run_rank(TrainerEntry linked_in, char** trainer_argv, LauncherLink& link) {
   SelfCheck check(link);
   const bool checking = trainer_argv[0] == proto::kCheckArgument;
   const Variables environment = process_environment();
@@ -113,15 +117,17 @@ int run_rank(char** trainer_argv, LauncherLink& link) {
   Group group(rendezvous, settings.backend, device, lockstep);
   or_exit(link, [&] { claim_devices(group, group.devices()); });
 
+  Metrics metrics(group, info, settings);
   std::string last_words;
   std::int64_t steps = 0;
   int code = kExitSuccess;
   {
-    detail::Services services(group, info, settings, trainer_argv);
+    detail::Services services(group, metrics, info, settings, trainer_argv);
     if (checking) {
       or_exit(link, [&] { check.run(services); });
     } else {
-      last_words = or_exit(link, [&] { return run_trainer(services, rendezvous, link); });
+      last_words =
+          or_exit(link, [&] { return run_trainer(linked_in, services, rendezvous, link); });
     }
     steps = services.steps;
     code = services.boundary.exit_code().value_or(kExitSuccess);
@@ -130,25 +136,38 @@ int run_rank(char** trainer_argv, LauncherLink& link) {
   waiting.emplace(lockstep);
   const auto words_of_ranks = rendezvous.part(last_words, [&] { group.hang_up(); });
   waiting.reset();
-  if (!checking) print_closing(steps, code == kExitSuccess, words_of_ranks);
+  if (!checking) print_closing(metrics, steps, code == kExitSuccess, words_of_ranks);
   group.shut_down();
   if (checking) check.pass("shutdown");
   return code;
 }
 
-}  // namespace
-
-int detail::run_worker(int argc, char** argv) {
+int with_link(const std::function<int(LauncherLink&)>& run) {
   LauncherLink link{FileDescriptor()};
   return or_exit(link, [&] {
     link = LauncherLink(take_inherited(kReportFdVariable));
+    return run(link);
+  });
+}
+
+}  // namespace
+
+int detail::run_worker(int argc, char** argv) {
+  return with_link([&](LauncherLink& link) {
     if (argc < 2 ||
         (argv[1][0] == '-' && !(link.has_launcher() && argv[1] == proto::kCheckArgument))) {
       throw Error(kExitUsage,
                   "usage: ddplaunch-worker TRAINER.so [its arguments]. It runs one rank and has no "
                   "flags; see ddplaunch --help.");
     }
-    return run_rank(argv + 1, link);
+    return run_rank(nullptr, argv + 1, link);
+  });
+}
+
+int detail::run_linked_trainer(int (*train)(Context&), char** argv) {
+  return with_link([&](LauncherLink& link) {
+    require_matching_trainer(std::filesystem::read_symlink("/proc/self/exe"));
+    return run_rank(train, argv, link);
   });
 }
 

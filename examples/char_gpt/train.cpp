@@ -95,6 +95,7 @@ int train(ddplaunch::Context& ctx) {
   ctx.replicate(gpt, {.split = flags.split ? ddplaunch::Split::kState : ddplaunch::Split::kNone});
   ddplaunch::AdamW optimizer(gpt->parameters(), torch::optim::AdamWOptions(flags.learning_rate));
 
+  ctx.expect_steps(flags.steps);
   while (ctx.steps() < flags.steps) {
     for (auto& batch : loader) {
       optimizer.param_groups()[0].options().set_lr(learning_rate_at(ctx.steps(), flags));

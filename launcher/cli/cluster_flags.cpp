@@ -6,6 +6,7 @@
 #include <fstream>
 
 #include "common/error.h"
+#include "common/files.h"
 #include "common/network.h"
 #include "common/units.h"
 
@@ -39,8 +40,8 @@ bool parse_is_static(std::string_view text, std::string_view source) {
 }
 
 // An editor may have put a mark before it, and a newline after it.
-std::string cleaned_secret(std::string secret, std::string_view source) {
-  if (secret.starts_with("\xEF\xBB\xBF")) secret.erase(0, 3);
+std::string cleaned_secret(std::string_view text, std::string_view source) {
+  std::string secret(without_byte_order_mark(text));
   boost::trim(secret);
   if (!secret.empty() && secret.size() <= kMaxSecretBytes) return secret;
   throw Error(kExitUsage, "{} is empty, or over {} bytes. Make a secret with: openssl rand -hex 32",

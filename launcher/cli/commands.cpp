@@ -116,6 +116,11 @@ int run_program(const CommandLine& line, bool worker_has_cuda, const Variables& 
                 "--max-steps counts a trainer's steps, but {} is no trainer. Use --time-limit.",
                 line.program);
   }
+  if (line.settings.profile && !job.program.is_trainer) {
+    throw Error(kExitUsage,
+                "--profile follows a trainer's steps, but {} is no trainer. Leave it out.",
+                line.program);
+  }
   if (line.dry_run) {
     std::cout << describe_plan(job);
     return kExitSuccess;

@@ -2,6 +2,8 @@
 
 #include <CLI/CLI.hpp>
 #include <algorithm>
+#include <boost/algorithm/string.hpp>
+#include <iostream>
 
 #include "common/error.h"
 #include "common/units.h"
@@ -21,18 +23,18 @@ std::string underscore_spellings(const std::string& names) {
 
 }  // namespace
 
-FlagSet::FlagSet(const std::string& usage, const std::string& description,
-                 const std::string& footer)
-    : app_(std::make_unique<CLI::App>(description, "ddplaunch")) {
-  app_->usage("Usage: " + usage)->footer(footer)->allow_extras();
+FlagSet::FlagSet(const std::string& usage, const std::string& description, std::string footer)
+    : app_(std::make_unique<CLI::App>(description, "ddplaunch")), footer_(std::move(footer)) {
+  app_->usage("Usage: " + usage)->allow_extras();
   app_->get_help_ptr()->group(group_);
-  app_->set_version_flag("--version", "ddplaunch " DDPLAUNCH_VERSION)->group(group_);
+  app_->set_version_flag("--version", "ddplaunch " DDPLAUNCH_VERSION " (" DDPLAUNCH_BUILT_WITH ")")
+      ->group(group_);
 }
 
 FlagSet::~FlagSet() = default;
 
 void FlagSet::add(const Flag& flag, const Store& store) {
-  Entry& entry = *entries_.emplace_back(std::make_unique<Entry>(flag.variables, store));
+  Entry& entry = *entries_.emplace_back(std::make_unique<Entry>(flag, store));
   const auto take = [&entry, source = split_list(flag.names).front()](const std::string& text) {
     entry.given = true;
     entry.store(text, source);
@@ -52,11 +54,51 @@ void FlagSet::add_switch(const Flag& flag, bool& target) { add(flag, parse_switc
 
 void FlagSet::stop_at_program() { app_->prefix_command(); }
 
-std::optional<std::vector<std::string>> FlagSet::parse(std::vector<std::string> words,
-                                                       const Variables& environment) {
+const FlagSet::Flag* FlagSet::flag_named(std::string word) const {
+  std::ranges::replace(word, '_', '-');
+  for (const auto& entry : entries_) {
+    if (std::ranges::count(split_list(entry->flag.names), word) > 0) return &entry->flag;
+  }
+  return nullptr;
+}
+
+std::vector<std::string> FlagSet::candidates_for_last(const std::vector<std::string>& words) const {
+  std::vector<std::string> candidates;
+  for (std::size_t index = 0; index + 1 < words.size(); ++index) {
+    if (!words[index].starts_with('-') && app_->get_prefix_command())
+      return {};  // It is PROGRAM's.
+    const Flag* flag = flag_named(words[index]);
+    if (flag == nullptr || flag->values == nullptr) continue;
+    index += words[index + 1] == "=" ? 2 : 1;  // Bash makes that a word of its own.
+    if (index + 1 < words.size()) continue;
+    boost::split(candidates, std::string(flag->values), boost::is_any_of("|"));
+    std::erase_if(candidates,
+                  [](const auto& word) { return !boost::all(word, boost::is_lower()); });
+    return candidates;
+  }
+  if (!words.back().starts_with('-')) return offered_ ? offered_() : candidates;
+  candidates = {"--help", "--version"};
+  for (const auto& entry : entries_) {
+    if (entry->flag.help != nullptr) candidates.push_back(split_list(entry->flag.names).front());
+  }
+  return candidates;
+}
+
+std::optional<std::vector<std::string>> FlagSet::parse(Typed typed, const Variables& environment) {
+  std::vector<std::string>& words = typed.words;
+  if (typed.is_unfinished) {
+    for (const std::string& candidate : candidates_for_last(words)) {
+      if (candidate.starts_with(words.back())) std::cout << candidate << '\n';
+    }
+    return std::nullopt;
+  }
   try {
     std::ranges::reverse(words);  // CLI11 takes words from the back.
     app_->parse(words);
+  } catch (const CLI::CallForHelp& help) {
+    app_->exit(help);
+    if (!footer_.empty()) std::cout << '\n' << footer_ << '\n';
+    return std::nullopt;
   } catch (const CLI::Success& shown) {
     app_->exit(shown);
     return std::nullopt;
@@ -64,7 +106,7 @@ std::optional<std::vector<std::string>> FlagSet::parse(std::vector<std::string> 
     throw Error(kExitUsage, "{}. See --help.", error.what());
   }
   for (const auto& entry : entries_) {
-    for (const std::string& name : entry->variables) {
+    for (const std::string& name : entry->flag.variables) {
       const auto text = find_variable(environment, name);
       if (text && !std::exchange(entry->given, true)) entry->store(*text, name);
     }

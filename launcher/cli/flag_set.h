@@ -14,6 +14,12 @@ class App;
 
 namespace ddplaunch {
 
+// What follows a command's name.
+struct Typed {
+  std::vector<std::string> words;
+  bool is_unfinished = false;  // A shell asks what the last word could become.
+};
+
 // The flags of one command. Each may be written with dashes or with underscores.
 class FlagSet {
  public:
@@ -28,7 +34,8 @@ class FlagSet {
         variables{};  // The first that is set counts, if the flag is not given.
   };
 
-  FlagSet(const std::string& usage, const std::string& description, const std::string& footer);
+  // The footer is printed as it is.
+  FlagSet(const std::string& usage, const std::string& description, std::string footer);
   FlagSet(const FlagSet&) = delete;
   FlagSet& operator=(const FlagSet&) = delete;
   ~FlagSet();
@@ -47,18 +54,26 @@ class FlagSet {
   // With this, the first word that is no flag ends the flags.
   void stop_at_program();
 
-  // Returns the words that are no flags, or nothing after printing the help or the version.
-  std::optional<std::vector<std::string>> parse(std::vector<std::string> words,
-                                                const Variables& environment);
+  // What a shell may offer for a word that is no flag. With nothing, it offers files.
+  void offer(std::function<std::vector<std::string>()> words) { offered_ = std::move(words); }
+
+  // Returns the words that are no flags, or nothing after printing the help, the version or
+  // completions.
+  std::optional<std::vector<std::string>> parse(Typed typed, const Variables& environment);
 
  private:
   struct Entry {
-    std::vector<std::string> variables;
+    Flag flag;
     Store store;
     bool given = false;
   };
 
+  const Flag* flag_named(std::string word) const;
+  std::vector<std::string> candidates_for_last(const std::vector<std::string>& words) const;
+
   std::unique_ptr<CLI::App> app_;
+  std::string footer_;
+  std::function<std::vector<std::string>()> offered_;
   std::string group_ = "Flags";
   std::vector<std::unique_ptr<Entry>> entries_;
 };

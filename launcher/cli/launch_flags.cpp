@@ -81,8 +81,22 @@ void add_output_flags(FlagSet& flags, CommandLine& line) {
   flags.begin_group("Output");
   flags.add({"--log-every", "STEPS", "Steps between lines of metrics. Default: every few seconds"},
             parse_steps, line.settings.log_every_steps);
-  flags.add({"--log-dir", "DIR", "Where logs, error files and events are kept", {"PET_LOG_DIR"}},
-            as_typed, logs.directory);
+  flags.add(
+      {"--progress",
+       "auto|plain|off",
+       "A trainer's progress. auto is a live line on a terminal, and else a plain one now and then",
+       {"DDPLAUNCH_PROGRESS"}},
+      parse_progress_mode, logs.progress);
+  flags.add(
+      {"--profile", "STEPS", "Write a timeline of so many steps, or of a range as in 100-104"},
+      parse_profiled_steps, line.settings.profile);
+  flags.add({"--log-dir",
+             "DIR",
+             "Where metrics, logs, error files and events are kept",
+             {kLogDirVariable, "PET_LOG_DIR"}},
+            [&](std::string_view text, std::string_view /*source*/) {
+              logs.directory = line.settings.log_dir = text;
+            });
   flags.add({"--redirects,-r",
              "0-3",
              "Streams that go to files: 1 is stdout, 2 stderr, 3 both; or by rank, as in 0:1,1:3",

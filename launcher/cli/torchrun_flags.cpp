@@ -36,7 +36,7 @@ void add_torchrun_flags(FlagSet& flags, CommandLine& line) {
   });
   flags.add({"--print-completion", "SHELL"},
             [](std::string_view /*text*/, std::string_view source) {
-              throw pythons_own(source, "See ddplaunch --help.");
+              throw pythons_own(source, "Use ddplaunch completion SHELL.");
             });
 }
 

@@ -66,6 +66,7 @@ struct CommandLine {
   std::optional<CheckOptions> check;
   std::optional<JobQuery> query;
   std::optional<Inspection> inspection;
+  std::optional<std::string> new_project;
 
   RankCount nproc;
   Settings settings;

@@ -34,7 +34,7 @@ Variables rank_variables(const JobSpec& job, int rank, const proto::Start& start
                       {"ROLE_RANK", std::to_string(global_rank)},
                       {"ROLE_WORLD_SIZE", std::to_string(start.world_size)},
                       {"TORCHELASTIC_MAX_RESTARTS", std::to_string(line.supervision.max_restarts)},
-                      {"TORCHELASTIC_RUN_ID", job.run_id()},
+                      {kRunIdVariable, job.run_id()},
                       {kErrorFileVariable, error_file},
                       {kLocalAddressVariable, line.cluster.local_address.value_or("")},
                       {kJobIdVariable, job.id}};
@@ -99,12 +99,14 @@ proto::Join introduce(const JobSpec& job) {
                    {"--hang-timeout", format_duration(job.line.supervision.hang_timeout)},
                    {"--heartbeat-timeout", format_duration(cluster.heartbeat_timeout)}}};
   if (!job.program.is_trainer) return join;
-  join.settings.insert({{"LibTorch's version", DDPLAUNCH_LIBTORCH_VERSION},
-                        {"--device", std::string(name_of(settings.device))},
-                        {"--backend", std::string(name_of(settings.backend))},
-                        {"--gpus-per-rank", std::to_string(settings.gpus_per_rank)},
-                        {"--log-every", or_unset(settings.log_every_steps)},
-                        {"--max-steps", or_unset(settings.max_steps)}});
+  join.settings.insert(
+      {{"LibTorch's version", DDPLAUNCH_LIBTORCH_VERSION},
+       {"--device", std::string(name_of(settings.device))},
+       {"--backend", std::string(name_of(settings.backend))},
+       {"--gpus-per-rank", std::to_string(settings.gpus_per_rank)},
+       {"--log-every", or_unset(settings.log_every_steps)},
+       {"--profile", settings.profile ? format_profiled_steps(*settings.profile) : "unset"},
+       {"--max-steps", or_unset(settings.max_steps)}});
   return join;
 }
 

@@ -7,6 +7,7 @@
 
 #include "common/error.h"
 #include "proto/messages.h"
+#include "proto/trainer_note.h"
 
 namespace ddplaunch {
 namespace {
@@ -55,6 +56,14 @@ fs::path find_executable(const std::string& name, const Variables& environment) 
   return name;
 }
 
+bool is_linked_trainer(const fs::path& executable) {
+  try {
+    return proto::find_trainer_note(executable).has_value();
+  } catch (const Error&) {
+    return false;  // Such as a script.
+  }
+}
+
 fs::path find_worker() {
   fs::path worker = fs::read_symlink("/proc/self/exe").replace_filename("ddplaunch-worker");
   if (!is_executable_file(worker)) {
@@ -84,6 +93,7 @@ Program resolve_program(const CommandLine& line, const Variables& environment) {
     program = {.executable = python(), .arguments = {"-u", name}};
   } else {
     program.executable = find_executable(name, environment);
+    program.is_trainer = is_linked_trainer(program.executable);
   }
   program.arguments.insert(program.arguments.end(), line.arguments.begin(), line.arguments.end());
   return program;

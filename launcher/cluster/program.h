@@ -19,8 +19,8 @@ struct Program {
   bool is_trainer = false;
 };
 
-// A trainer (.so) runs in ddplaunch-worker, a .py file in Python, and anything else by itself.
-// Throws Error if there is no such file, or if it cannot run.
+// A trainer (.so) runs in ddplaunch-worker, a .py file in Python, and anything else by itself,
+// which may be a trainer too. Throws Error if there is no such file, or if it cannot run.
 Program resolve_program(const CommandLine& line, const Variables& environment);
 
 // The worker, running the checks that are built into it.

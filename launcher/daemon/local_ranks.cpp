@@ -24,6 +24,7 @@ LocalRanks::LocalRanks(const Attempt::Setting& setting, EventLog& events, Tell t
       events_(events),
       to_leader_(std::move(to_leader)),
       save_requests_(setting.io),
+      progress_(setting.io, setting.output, setting.job),
       stop_notice_(setting.io) {}
 
 std::vector<proto::RankStatus> LocalRanks::status() const {
@@ -39,14 +40,15 @@ void LocalRanks::start(const proto::Start& start, FileDescriptor store) {
     return;
   }
   is_running_ = true;
+  progress_.start(attempt_->board(), start.first_rank == 0);
   for (const auto& rank : attempt_->status()) {
     events_.add("rank_started", {{"attempt", start.attempt},
                                  {"rank", rank.rank},
                                  {"pid", rank.pid},
                                  {"device", rank.device}});
   }
-  post(setting_.io,
-       [this] { reap(0); });  // Spawning resets SIGCHLD's action, which drops a pending one.
+  // Spawning resets SIGCHLD's action, which drops a pending one.
+  post(setting_.io, [this] { reap(0); });
 }
 
 void LocalRanks::signal(const proto::Signal& signal) const {
@@ -72,6 +74,7 @@ void LocalRanks::ask_to_save(const SaveRequests::Answer& answer) {
 
 void LocalRanks::end() {
   if (!std::exchange(is_running_, false)) return;
+  progress_.stop(/*leave_line=*/false);
   attempt_->ask_to_stop({SIGKILL, proto::Order::kAbandon});  // If the job has ended without them.
   end_descendants(kGraceForLeftovers);
   attempt_->finish();
@@ -105,6 +108,7 @@ void LocalRanks::on_rank_changed(int rank, pid_t pid, int wait_status) {
   events_.add(
       "rank_exited",
       {{"attempt", attempt()}, {"rank", rank}, {"code", exit.code}, {"signal", exit.signal}});
+  if (exit.failed()) progress_.stop(/*leave_line=*/exit.code != kExitRunAgain);
   to_leader_(exit);
 }
 

@@ -5,6 +5,7 @@
 #include <set>
 
 #include "launcher/daemon/event_log.h"
+#include "launcher/daemon/progress_display.h"
 #include "launcher/daemon/save_requests.h"
 #include "launcher/process/attempt.h"
 #include "launcher/process/timer.h"
@@ -45,6 +46,7 @@ class LocalRanks {
   std::shared_ptr<Attempt> attempt_;
   bool is_running_ = false;
   SaveRequests save_requests_;
+  ProgressDisplay progress_;
   Timer stop_notice_;
   std::set<pid_t> newly_stopped_;
 };

@@ -44,6 +44,10 @@ StreamChoice parse_stream_choice(std::string_view text, std::string_view source)
   return choice;
 }
 
+ProgressMode parse_progress_mode(std::string_view text, std::string_view source) {
+  return static_cast<ProgressMode>(parse_choice(text, source, {"auto", "plain", "off"}));
+}
+
 std::set<int> parse_rank_list(std::string_view text, std::string_view source) {
   std::set<int> ranks;
   for (const std::string& entry : split_list(text)) ranks.insert(parse_rank(entry, source));

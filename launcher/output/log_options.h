@@ -22,7 +22,10 @@ struct StreamChoice {
   bool empty() const;
 };
 
+enum class ProgressMode : std::uint8_t { kAuto, kPlain, kOff };
+
 struct LogOptions {
+  ProgressMode progress = ProgressMode::kAuto;
   std::optional<std::string> directory;
   StreamChoice redirects;
   StreamChoice tee;
@@ -33,6 +36,7 @@ struct LogOptions {
 
 // `source` names the flag or variable, for the usage Error.
 StreamChoice parse_stream_choice(std::string_view text, std::string_view source);
+ProgressMode parse_progress_mode(std::string_view text, std::string_view source);
 std::set<int> parse_rank_list(std::string_view text, std::string_view source);
 // Texts between commas. Two commas stand for one that is part of a text.
 std::vector<std::string> parse_needles(std::string_view text, std::string_view source);

@@ -20,6 +20,11 @@ bool stdout_is_stderr() {
          out.st_dev == err.st_dev && out.st_ino == err.st_ino;
 }
 
+constexpr const char* kEraseLine = "\r\x1b[K";
+
+// A line that ran into a second row, as in a window that has just shrunk, could not be erased.
+std::string unwrapped(const std::string& line) { return "\x1b[?7l" + line + "\x1b[?7h"; }
+
 int duplicate(int descriptor) { return fcntl(descriptor, F_DUPFD_CLOEXEC, 0); }
 
 }  // namespace
@@ -29,10 +34,25 @@ Output::Console::Console(Output& output, int descriptor, const char* name)
       is_terminal(isatty(descriptor) != 0),
       writer(output.bell_),
       screen([this, &output](std::string_view text) {
-        writer.write(file, text);
+        write(text);
         output.history_.append(text);
         output.listeners_.on_new_text();
       }) {}
+
+void Output::Console::write(std::string_view text) {
+  const bool was_in_mid_line = std::exchange(is_in_mid_line, !text.ends_with('\n'));
+  if (footer.empty()) {
+    writer.write(file, text);
+    return;
+  }
+  writer.write(file, fmt::format("{}{}{}", was_in_mid_line ? "" : kEraseLine, text,
+                                 is_in_mid_line ? "" : unwrapped(footer)));
+}
+
+void Output::Console::set_footer(const std::string& line) {
+  if (std::exchange(footer, line) == line || is_in_mid_line) return;
+  writer.write(file, kEraseLine + (line.empty() ? line : unwrapped(line)));
+}
 
 Output::Output(boost::asio::io_context& io, Listeners listeners)
     : listeners_(std::move(listeners)),

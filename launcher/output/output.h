@@ -35,6 +35,9 @@ class Output {
   void print(std::string_view lines);
   void say(std::string_view text);
 
+  // Keeps a line below all else on stderr's terminal, outside the history. Empty takes it away.
+  void set_footer(const std::string& line) { consoles_[kStderr]->set_footer(line); }
+
   // Opens it for appending. Null, after a warning, if it cannot be.
   std::shared_ptr<OutputFile> open(const std::filesystem::path& path);
   void write(const std::shared_ptr<OutputFile>& file, std::string_view bytes);
@@ -49,10 +52,15 @@ class Output {
   struct Console {
     Console(Output& output, int descriptor, const char* name);
 
+    void write(std::string_view text);
+    void set_footer(const std::string& line);
+
     std::shared_ptr<OutputFile> file;
     bool is_terminal;
     Writer writer;
     Screen screen;
+    std::string footer;
+    bool is_in_mid_line = false;  // The footer then waits, as for a rank's own bar or prompt.
   };
 
   bool is_written();

@@ -32,6 +32,7 @@ class Attempt {
   Attempt(const Setting& setting, const proto::Start& start, FileDescriptor store);
 
   int number() const { return start_.attempt; }
+  const proto::ProgressBoard& board() const { return board_; }
   // Nothing for a process that is no live rank.
   std::optional<int> rank_of(pid_t pid) const;
 

@@ -2,20 +2,24 @@
 # Sourced by the scripts beside this folder: picks a flavour, creates environments and builds.
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
+environments=$root/.env
 
 fail() {
   echo "$(basename "$0"): $1" >&2
   exit "${2:-1}"
 }
 
-# Sets `flavour` (cpu, cuda or wheel) and `build_dir`, and leaves the other arguments in `rest`.
+# Sets `flavour` (cpu, cuda or wheel), `preset` (asan, tsan or none) and `build_dir`, and leaves the
+# other arguments in `rest`.
 choose_flavour() {
   flavour=
+  preset=
   rest=()
   local argument
   for argument in "$@"; do
     case $argument in
       --cpu | --cuda | --wheel) flavour=${argument#--} ;;
+      --asan | --tsan) flavour=cpu preset=${argument#--} ;;
       *) rest+=("$argument") ;;
     esac
   done
@@ -23,7 +27,7 @@ choose_flavour() {
     flavour=cpu
     if [[ $(nvidia-smi -L 2>/dev/null) == GPU* ]]; then flavour=cuda; fi
   fi
-  build_dir=$root/build/$flavour
+  build_dir=$root/build/${preset:-$flavour}
 }
 
 # The environment whose Python has the PyTorch that matches the flavour's LibTorch.
@@ -31,21 +35,25 @@ peer_of() {
   if [[ $1 == wheel ]]; then echo wheel; else echo "peer-$1"; fi
 }
 
-# Makes .env/NAME match environments/NAME.yml.
+conda_tool() {
+  type -P micromamba mamba conda "${MAMBA_EXE:-}" "${CONDA_EXE:-}" | head -n 1 || true
+}
+
+# Makes the environment NAME match environments/NAME.yml.
 ensure_environment() {
-  local file=$root/environments/$1.yml prefix=$root/.env/$1 tool
+  local file=$root/environments/$1.yml prefix=$environments/$1 tool
   # The copy is made last, so an interrupted creation starts again.
   if cmp -s "$file" "$prefix/environment.yml"; then return; fi
-  tool=$(type -P micromamba mamba conda "${MAMBA_EXE:-}" "${CONDA_EXE:-}" | head -n 1) || true
+  tool=$(conda_tool)
   [[ -n $tool ]] || fail "install micromamba (or mamba or conda) first: it fetches LibTorch and the compiler."
-  echo "Creating .env/$1 with $(basename "$tool")" >&2
+  echo "Creating ${prefix#"$root"/} with $(basename "$tool")" >&2
   rm -rf "$prefix"
-  mkdir -p "$root/.env"
+  mkdir -p "$environments"
   # The override lets the CUDA packages install on a machine that has no driver.
   CONDA_OVERRIDE_CUDA=${CONDA_OVERRIDE_CUDA:-13.0} \
     "$tool" env create --yes --prefix "$prefix" --file "$file" >"$prefix.log" 2>&1 || {
     tail -n 15 "$prefix.log" >&2
-    fail "$(basename "$tool") could not create .env/$1. Its whole output is in $prefix.log."
+    fail "$(basename "$tool") could not create $prefix. Its whole output is in $prefix.log."
   }
   cp "$file" "$prefix/environment.yml"
 }
@@ -70,10 +78,10 @@ parallel_jobs() {
 
 # Configures `build_dir` with the flavour's own compiler, and puts its tools first on PATH.
 # Arguments go to CMake.
-# shellcheck disable=SC2120 # Only scripts/lint has any.
+# shellcheck disable=SC2120 # Only some scripts have any.
 configure() {
   ensure_environment "$flavour"
-  local prefix=$root/.env/$flavour
+  local prefix=$environments/$flavour
   export PATH=$prefix/bin:$PATH
   export CCACHE_BASEDIR=$root
   export CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime
@@ -90,7 +98,9 @@ configure() {
     -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
     -DDDPLAUNCH_BUILD_TESTS=ON
     -DDDPLAUNCH_PEER_PYTHON="$root/.env/$(peer_of "${flavour/cuda/cpu}")/bin/python"
+    -DDDPLAUNCH_VIEWERS_PYTHON="$root/.env/viewers/bin/python"
   )
+  if [[ -n $preset ]]; then options+=(--preset "$preset"); fi
   if [[ $flavour != cpu ]]; then
     # Without these, LibTorch's CMake package takes the system's toolkit.
     options+=(

@@ -13,6 +13,7 @@ from launchers import measure_launchers
 from nodes import measure_nodes
 from scaling import measure_all_reduce, measure_crowding, measure_size
 from steps import measure_steps
+from watching import measure_watching
 
 START_GOAL = 10.0
 
@@ -55,7 +56,7 @@ def count_gpus() -> int:
 
 def main() -> None:
     parts = [*WORKLOADS, "all_reduce", "crowding", "size", "start", "loader", "check"]
-    parts += ["checkpoints", "launcher", "nodes"]
+    parts += ["checkpoints", "launcher", "nodes", "watching"]
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
     parser.add_argument("parts", nargs="*", choices=parts, help="default: all")
     parser.add_argument("--build-dir", type=Path, required=True, help=argparse.SUPPRESS)
@@ -91,6 +92,8 @@ def main() -> None:
         measure_launchers(contenders, args.rounds)
     if "nodes" in chosen:
         measure_nodes(contenders, args.rounds)
+    if "watching" in chosen:
+        measure_watching(contenders, args.rounds)
 
 
 if __name__ == "__main__":

@@ -38,7 +38,7 @@ class Contenders:
     device: str
 
     def ours(self, *arguments: str, backend: str = "auto") -> Result:
-        return self._run(self._workload(*arguments, backend=backend), {})
+        return self._run(self.workload(*arguments, backend=backend), {})
 
     def has_goals(self) -> bool:
         return (self.ranks, self.device) == (2, "cpu")
@@ -52,10 +52,10 @@ class Contenders:
         self, *arguments: str, simulated: bool = False, backend: str = "auto"
     ) -> dict[str, float]:
         """For a workload that prints figures of its own. It may run on the simulated devices."""
-        command, variables = self._workload(*arguments, backend=backend), {}
+        command, variables = self.workload(*arguments, backend=backend), {}
         if simulated:
             rig = self.build_dir / "tests/rig"
-            command = [str(rig / "ddplaunch"), *self._workload(*arguments, device="cuda")[1:]]
+            command = [str(rig / "ddplaunch"), *self.workload(*arguments, device="cuda")[1:]]
             variables = {"RIG_DEVICES": "libsim_devices.so", "LD_LIBRARY_PATH": str(rig)}
         return dict(json.loads(self._time(command, variables)[0].splitlines()[-1]))
 
@@ -74,7 +74,7 @@ class Contenders:
             variables["CUDA_VISIBLE_DEVICES"] = ""
         return self._run([*torchrun, script, *arguments, "--mode", mode], variables)
 
-    def _workload(self, *arguments: str, backend: str = "auto", device: str = "") -> list[str]:
+    def workload(self, *arguments: str, backend: str = "auto", device: str = "") -> list[str]:
         launcher = [str(self.build_dir / "bin/ddplaunch"), "--nproc", str(self.ranks)]
         choices = ["--device", device or self.device, "--backend", backend]
         return [*launcher, *choices, str(self.build_dir / "tests/workloads.so"), *arguments]

@@ -92,6 +92,7 @@ int train(ddplaunch::Context& ctx) {
   std::string mode = "default";
   int steps = 0;
   int times = 1;
+  bool logs = false;
   std::size_t samples = 0;
   std::string directory;
   int megabytes = 100;
@@ -109,6 +110,7 @@ int train(ddplaunch::Context& ctx) {
   app.add_option("--directory", directory, "For checkpoints");
   app.add_option("--megabytes", megabytes, "Of the model to restore");
   app.add_option("--lr", learning_rate);
+  app.add_flag("--log", logs, "Log the loss at each step");
   if (const auto code = parse_flags(ctx, app)) return *code;
   if (name == "restart") train_until_killed(ctx);
   if (name == "save") return time_saves(ctx, directory);
@@ -148,6 +150,7 @@ int train(ddplaunch::Context& ctx) {
       } else {
         ctx.backward(loss);
         optimizer.step();
+        if (logs) ctx.log("loss", loss);
         ctx.step();
       }
       await_device(ctx);

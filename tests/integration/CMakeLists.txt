@@ -7,7 +7,8 @@ ddplaunch_add_trainer(scenarios
   scenarios/mistakes.cpp
   scenarios/probes.cpp
   scenarios/resumable.cpp
-  scenarios/stored.cpp)
+  scenarios/stored.cpp
+  scenarios/watched.cpp)
 
 add_executable(job_tests
   admission_test.cpp
@@ -22,6 +23,7 @@ add_executable(job_tests
   examples_test.cpp
   hosts_test.cpp
   launcher_test.cpp
+  newcomer_test.cpp
   nodes_test.cpp
   numa_test.cpp
   other_launchers_test.cpp
@@ -160,5 +162,11 @@ endforeach()
 add_integration_test(PythonWeights.in_both_directions ${DDPLAUNCH_PEER_PYTHON} -B
   ${CMAKE_CURRENT_SOURCE_DIR}/python_weights_test.py ${PROJECT_BINARY_DIR})
 
-add_integration_test(Install.builds_and_runs_a_trainer ${CMAKE_CURRENT_SOURCE_DIR}/install_test.sh
-  ${CMAKE_COMMAND} ${PROJECT_BINARY_DIR} ${CMAKE_CXX_COMPILER})
+foreach(place OnATerminal InALog InFiles)
+  add_integration_test(Watching.${place} ${DDPLAUNCH_VIEWERS_PYTHON} -B
+    ${CMAKE_CURRENT_SOURCE_DIR}/watching_test.py ${PROJECT_BINARY_DIR} ${place})
+endforeach()
+
+add_integration_test(Install.builds_and_runs_trainers
+  ${PROJECT_SOURCE_DIR}/tests/packaging/moved_install_test.sh ${CMAKE_COMMAND} ${PROJECT_BINARY_DIR}
+  ${CMAKE_CXX_COMPILER})

@@ -31,9 +31,24 @@ TEST(Minimal, LearnsTheSameAtAnyWorldSize) {
   EXPECT_NEAR(last("loss", run("4").output), last("loss", alone.output), 1e-3);
 }
 
-TEST(Minimal, IsWhatTheReadmeShows) {
-  EXPECT_THAT(read_file(DDPLAUNCH_SOURCE_DIR "/README.md"),
-              HasSubstr(read_file(DDPLAUNCH_SOURCE_DIR "/examples/minimal/train.cpp")));
+TEST(Gan, FindsTheClusters) {
+  const auto result = launch({"--nproc", "2", built("examples/gan.so")});
+  EXPECT_EQ(result.code, 0) << result.output;
+  EXPECT_GE(last("clusters found:", result.output), 7) << result.output;
+  EXPECT_GE(last(", with", result.output), 40) << result.output;
+}
+
+TEST(CartPole, LearnsToBalanceThoughTheRanksPlayUnequalNumbersOfMoves) {
+  const auto result = launch({"--nproc", "3", built("examples/cart_pole.so")});
+  EXPECT_EQ(result.code, 0) << result.output;
+  EXPECT_LT(first("game length", result.output), 50);
+  EXPECT_GE(last("moves a game:", result.output), 280) << result.output;
+}
+
+TEST(CartPole, RunsWithMoreRanksThanGames) {
+  const auto result = launch({"--nproc", "9", "--max-steps", "2", built("examples/cart_pole.so")});
+  EXPECT_EQ(result.code, 0) << result.output;
+  EXPECT_GT(last("game length", result.output), 5);
 }
 
 JobResult train_gpt(const std::string& text, const std::vector<std::string>& more = {}) {

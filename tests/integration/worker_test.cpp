@@ -103,6 +103,10 @@ TEST(Worker, PrintsTheMeansOfWhatWasLogged) {
             "step 5  all 10  last only 5  loss 4\n");
 }
 
+TEST(Worker, LeavesEachLossOfAnEmptySliceOutOfTheMeans) {
+  EXPECT_EQ(launch(scenario(2, {"log_two_losses"})).output, "step 0  first 1  second 2\n");
+}
+
 struct Endings : testing::TestWithParam<const char*> {
   static JobResult when_last_rank(const std::string& how, const std::string& timeout = "30m") {
     return launch(scenario(3, {"last_rank_ends", how},

@@ -29,6 +29,7 @@ std::vector<std::string> environment_with(ddplaunch::Variables variables) {
   // So that a test sees its own jobs, and never the user's.
   static const ScratchDir state;
   variables.emplace("DDPLAUNCH_STATE_DIR", state.path());
+  variables.emplace("DDPLAUNCH_PROGRESS", "off");  // Its lines would come only on a slow machine.
   for (const auto& [name, value] : ddplaunch::process_environment()) {
     const bool steers = name.starts_with("DDPLAUNCH_") || name.starts_with("SLURM_") ||
                         name.starts_with("PET_") || name.starts_with("MALLOC_") ||

@@ -8,9 +8,11 @@ add_executable(unit_tests
   messages_test.cpp
   node_plan_test.cpp
   prefetcher_test.cpp
+  progress_test.cpp
   report_test.cpp
   sample_order_test.cpp
   schedulers_test.cpp
+  shm_threads_test.cpp
   stragglers_test.cpp
   summary_test.cpp
   supervisor_test.cpp

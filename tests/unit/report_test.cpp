@@ -10,15 +10,20 @@ namespace {
 using namespace std::chrono_literals;
 
 TEST(Report, AveragesEachNameOverTheRanksThatLoggedIt) {
-  EXPECT_EQ(format_report(7, {encode_means({{"loss", 1}, {"val acc", 0.5}}),
-                              encode_means({{"loss", 2}}), ""}),
-            "step 7  loss 1.5  val acc 0.5");
-  EXPECT_EQ(format_report(7, {"", ""}), std::nullopt);
+  const Means means =
+      merge_means({encode_means({{"loss", 1}, {"val acc", 0.5}}), encode_means({{"loss", 2}}), ""});
+  EXPECT_EQ(format_report(7, means), "step 7  loss 1.5  val acc 0.5");
+  EXPECT_TRUE(merge_means({"", ""}).empty());
 }
 
-TEST(Report, KeepsNanAndStaysOneLine) {
-  EXPECT_EQ(format_report(1, {encode_means({{"a\nb", NAN}, {"größe {}", 2}})}),
-            R"(step 1  "a\nb" nan  größe {} 2)");
+TEST(Report, AnyNameTravelsIntact) {
+  const Means means{{"", 1}, {" 1 2\n", 2}, {std::string("a\0b", 3), 3}, {"\xff", INFINITY}};
+  EXPECT_EQ(merge_means({encode_means(means)}), means);
+}
+
+TEST(Report, KeepsNanAndStaysOneLineThatNoTerminalObeys) {
+  EXPECT_EQ(format_report(1, {{"a\nb", NAN}, {R"(größe "{}")", 2}, {"\u009b2J", 3}}),
+            R"(step 1  "a\nb" nan  größe "{}" 2  "\x9b2J" 3)");
 }
 
 TEST(Report, ComesAtRoundStepsEveryFewSeconds) {

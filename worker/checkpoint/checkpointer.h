@@ -41,6 +41,9 @@ class Checkpointer {
   void prepare_to_save();
 
  private:
+  static constexpr const char* kStepKey = "ddplaunch/step";
+  static constexpr const char* kBestKey = "ddplaunch/best";
+
   void require_fit_to_save() const;
   void claim_directory();
   std::optional<FoundCheckpoint> find_or_fail(proto::Series series);

@@ -67,9 +67,9 @@ Rider::Ballot StepBoundary::cast() const {
 
 Rider::Ballot StepBoundary::tally() {
   if (!parallel_.rider().cast) return {};
-  Rider::Ballot ballot = std::exchange(parallel_.rider().tally, std::nullopt)
-                             .value_or(Rider::Ballot{0, 0, 0, /*kStepIsLong=*/1});
-  if (ballot[kStepIsLong] > 0) {
+  const auto ridden = std::exchange(parallel_.rider().tally, std::nullopt);
+  Rider::Ballot ballot = ridden.value_or(Rider::Ballot());
+  if (!ridden || ballot[kStepIsLong] > 0) {
     std::vector<std::int64_t> numbers(ballot.size());
     std::ranges::copy(cast(), numbers.begin());
     all_reduce(group_, numbers, Op::kSum, "ctx.step's vote");
@@ -116,6 +116,7 @@ bool StepBoundary::save_where_due(std::int64_t step, bool everywhere,
   for (Open& open : open_) {
     const auto checkpointer = open.checkpointer.lock();
     if (!checkpointer) continue;
+    const TimeSheet::Entry entry(time_, TimeSheet::kSaving);
     if (!std::exchange(open.is_prepared, true)) checkpointer->prepare_to_save();
     const std::int64_t every = checkpointer->options().every_steps;
     if (everywhere || open.number == number_due_by_time || (every > 0 && step % every == 0)) {
@@ -134,6 +135,7 @@ void StepBoundary::stop(int exit_code) {
 }
 
 void StepBoundary::wait_for_writes() {
+  const TimeSheet::Entry entry(time_, TimeSheet::kSaving);
   for (const Open& open : open_) open.writer->wait();
 }
 

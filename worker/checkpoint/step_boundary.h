@@ -7,15 +7,16 @@
 #include <optional>
 
 #include "worker/checkpoint/checkpointer.h"
+#include "worker/metrics/time_sheet.h"
 
 namespace ddplaunch {
 
 // Where the ranks agree to save, or to stop. It also sees every write to its end.
 class StepBoundary {
  public:
-  StepBoundary(const Group& group, DataParallel& parallel, RandomStreams& random,
+  StepBoundary(const Group& group, DataParallel& parallel, RandomStreams& random, TimeSheet& time,
                std::optional<int> max_steps)
-      : group_(group), parallel_(parallel), random_(random), max_steps_(max_steps) {}
+      : group_(group), parallel_(parallel), random_(random), time_(time), max_steps_(max_steps) {}
 
   // Collective. Steps save to it for as long as the caller keeps it.
   std::shared_ptr<detail::Checkpointer> open(const std::filesystem::path& directory,
@@ -51,6 +52,7 @@ class StepBoundary {
   const Group& group_;
   DataParallel& parallel_;
   RandomStreams& random_;
+  TimeSheet& time_;
   std::optional<int> max_steps_;
   std::list<Open> open_;
   std::int64_t opened_ = 0;

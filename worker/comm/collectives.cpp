@@ -225,6 +225,14 @@ std::vector<std::string> all_gather(const Group& group, std::string text) {
   return texts;
 }
 
+std::string broadcast(const Group& group, std::string text, int root, const char* caller) {
+  std::vector<std::int64_t> length{group.rank() == root ? std::ssize(text) : 0};
+  all_reduce(group, length, Op::kMax, caller);
+  text.resize(static_cast<std::size_t>(length[0]));
+  broadcast(group, tensor_over(text), root);
+  return text;
+}
+
 std::optional<Error> first_error(const Group& group, const std::function<void()>& work) {
   std::string own;  // The exit code in one byte, and then the message.
   try {
@@ -244,11 +252,8 @@ void fail_together(const Group& group, const std::function<void()>& work) {
 
 void require_same_as_main(const Group& group, const std::vector<std::string>& facts,
                           std::string_view subject, std::string_view fix) {
-  std::string mains = fmt::format("{}", fmt::join(facts, std::string(1, '\0')));
-  std::vector<std::int64_t> length{group.rank() == 0 ? std::ssize(mains) : 0};
-  all_reduce(group, length, Op::kMax, "the check of a new replica or loader");
-  mains.resize(static_cast<std::size_t>(length[0]));
-  broadcast(group, tensor_over(mains), 0);
+  const std::string mains = broadcast(group, fmt::to_string(fmt::join(facts, std::string(1, '\0'))),
+                                      0, "the check of a new replica or loader");
 
   std::istringstream remaining(mains);
   for (std::size_t index = 0;; ++index) {

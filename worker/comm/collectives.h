@@ -28,6 +28,7 @@ void broadcast_from_main(const Group& group, const std::vector<at::Tensor>& tens
 void all_reduce(const Group& group, std::vector<std::int64_t>& numbers, Op op, const char* caller);
 void all_reduce(const Group& group, std::vector<double>& numbers, Op op, const char* caller);
 std::vector<std::string> all_gather(const Group& group, std::string text);
+std::string broadcast(const Group& group, std::string text, int root, const char* caller);
 
 // Runs `work` on every rank. If it throws an Error on any, all return the first such rank's.
 std::optional<Error> first_error(const Group& group, const std::function<void()>& work);

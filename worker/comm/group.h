@@ -1,5 +1,7 @@
 #pragma once
 
+#include <ATen/record_function.h>
+
 #include <exception>
 #include <string_view>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
@@ -42,12 +44,13 @@ class Group {
   template <class Exchange>
   auto communicate(std::string_view call, Exchange exchange) const {
     lockstep_.begin(call);
-    return await(exchange);
+    return await(exchange, call);
   }
 
   // Runs `wait`, which may block for the others, and reports what c10d throws as a PeerError.
   template <class Wait>
-  auto await(Wait wait) const {
+  auto await(Wait wait, std::string_view name_in_profiles = "waiting") const {
+    RECORD_USER_SCOPE(std::string(name_in_profiles));
     const Lockstep::Waiting waiting(lockstep_);
     try {
       return wait();

@@ -172,7 +172,8 @@ c10::intrusive_ptr<ShmBackend> ShmBackend::connect(const Rendezvous& rendezvous,
   }
   const bool core_for_each_rank = info.world_size <= usable_cores();
   return c10::make_intrusive<ShmBackend>(
-      ShmExchange(std::move(*segment), info.rank, info.world_size, core_for_each_rank),
+      ShmExchange(std::make_shared<ShmSegment>(std::move(*segment)), info.rank, info.world_size,
+                  core_for_each_rank),
       std::move(gloo), rendezvous.timeout());
 }
 

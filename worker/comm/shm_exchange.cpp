@@ -57,18 +57,18 @@ std::size_t ShmExchange::segment_bytes(int ranks) {
   return sizeof(Gate) + static_cast<std::size_t>(ranks) * (sizeof(Seat) + 2 * kBoxBytes);
 }
 
-ShmExchange::ShmExchange(ShmSegment segment, int rank, int ranks, bool spin)
+ShmExchange::ShmExchange(std::shared_ptr<const ShmSegment> segment, int rank, int ranks, bool spin)
     : segment_(std::move(segment)), rank_(rank), ranks_(ranks), spin_(spin) {}
 
-ShmExchange::Gate& ShmExchange::gate() const { return *reinterpret_cast<Gate*>(segment_.data()); }
+ShmExchange::Gate& ShmExchange::gate() const { return *reinterpret_cast<Gate*>(segment_->data()); }
 
 ShmExchange::Seat& ShmExchange::seat(int rank) const {
-  return reinterpret_cast<Seat*>(segment_.data() + sizeof(Gate))[rank];
+  return reinterpret_cast<Seat*>(segment_->data() + sizeof(Gate))[rank];
 }
 
 std::byte* ShmExchange::box(int rank, std::uint32_t round) const {
   const std::size_t boxes = sizeof(Gate) + static_cast<std::size_t>(ranks_) * sizeof(Seat);
-  return segment_.data() + boxes + (2 * static_cast<std::size_t>(rank) + round % 2) * kBoxBytes;
+  return segment_->data() + boxes + (2 * static_cast<std::size_t>(rank) + round % 2) * kBoxBytes;
 }
 
 void ShmExchange::note_progress() { seat(rank_).progress.fetch_add(1, std::memory_order_relaxed); }
@@ -119,7 +119,7 @@ void ShmExchange::sleep_until_open(std::string_view call, std::chrono::milliseco
 
     for (int rank = 0; rank < ranks_; ++rank) {
       // Look at the gate last: the rank may have passed through it and left in good order.
-      if (rank != rank_ && !segment_.is_present(rank) && !is_open()) {
+      if (rank != rank_ && !segment_->is_present(rank) && !is_open()) {
         throw PeerError(
             "rank {} has ended, but this rank still waits for it in {}. Every rank must make the "
             "same collective calls, so look for an early return or a loop of another length.",

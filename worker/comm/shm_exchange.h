@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <exception>
+#include <memory>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -22,7 +23,7 @@ class ShmExchange {
   static std::size_t segment_bytes(int ranks);
 
   // With `spin`, a rank polls for a moment before it sleeps. That needs a core for each rank.
-  ShmExchange(ShmSegment segment, int rank, int ranks, bool spin);
+  ShmExchange(std::shared_ptr<const ShmSegment> segment, int rank, int ranks, bool spin);
 
   int rank() const { return rank_; }
   int ranks() const { return ranks_; }
@@ -51,7 +52,7 @@ class ShmExchange {
   std::vector<int> late_ranks() const;
   void require_same_call() const;
 
-  ShmSegment segment_;
+  std::shared_ptr<const ShmSegment> segment_;
   int rank_;
   int ranks_;
   bool spin_;

@@ -1,5 +1,6 @@
 #include "worker/data/sliced_stream.h"
 
+#include <ATen/record_function.h>
 #include <c10/core/StreamGuard.h>
 
 #include <optional>
@@ -25,9 +26,9 @@ struct BatchInTransit {
 
 class SlicedStream final : public ResumableStream {
  public:
-  SlicedStream(Group& group, UploadLane& lane, const Batching& batching,
+  SlicedStream(Group& group, UploadLane& lane, Meters& meters, const Batching& batching,
                const detail::BatchSource& source, int workers)
-      : group_(group), lane_(lane), batching_(batching), prefetch_(workers > 0) {
+      : group_(group), lane_(lane), meters_(meters), batching_(batching), prefetch_(workers > 0) {
     for (int reader = 0; reader < std::max(1, workers); ++reader) {
       readers_.push_back(source.open(reader));
     }
@@ -43,7 +44,8 @@ class SlicedStream final : public ResumableStream {
     return epoch_held_ ? held + 1 : next_epoch();
   }
 
-  void hold_epoch(std::int64_t epoch) override {
+  void hold_epoch(std::int64_t epoch, std::int64_t total) override {
+    total_epochs_ = total;
     epoch_ = epoch;
     epoch_started_ = false;
     epoch_held_ = true;
@@ -53,6 +55,8 @@ class SlicedStream final : public ResumableStream {
   void release_epoch() override { epoch_held_ = false; }
 
   std::shared_ptr<void> start_pass() override {
+    meters_.time.end_set_up();
+    const TimeSheet::Entry entry(meters_.time, TimeSheet::kData);
     adopt_thread(lane_.device());
     prefetcher_.reset();
     order_.reset();  // First, so that there is only ever one index.
@@ -73,9 +77,12 @@ class SlicedStream final : public ResumableStream {
       pass_.reset();
       return nullptr;
     }
+    RECORD_USER_SCOPE("the loader's next batch");
+    const TimeSheet::Entry entry(meters_.time, TimeSheet::kData);
     adopt_thread(lane_.device());
     group_.note_progress();
     const std::size_t step = step_++;
+    meters_.pace.note_batch(place_of(step));
     const auto arrived = prefetcher_ ? std::static_pointer_cast<BatchInTransit>(prefetcher_->next())
                                      : fetch(0, step);
     arrived->upload.hand_over();
@@ -109,6 +116,18 @@ class SlicedStream final : public ResumableStream {
   }
 
  private:
+  BatchPlace place_of(std::size_t step) const {
+    const std::size_t size = batching_.global_batch_size;
+    const std::size_t first = skipped_ + step * size;
+    const std::size_t end =
+        std::min(batching_.samples, skipped_ + batching_.steps_per_epoch(skipped_) * size);
+    const std::size_t samples = std::min(size, end - first);
+    return {.epoch = epoch_,
+            .epochs = epoch_held_ ? std::optional(total_epochs_) : std::nullopt,
+            .epoch_done = static_cast<double>(first + samples) / static_cast<double>(end),
+            .samples = samples};
+  }
+
   std::size_t samples_to_skip() {
     const auto resumed = std::exchange(resumed_, std::nullopt);
     if (!resumed || resumed->epoch != epoch_) return 0;
@@ -141,12 +160,14 @@ class SlicedStream final : public ResumableStream {
 
   Group& group_;
   UploadLane& lane_;
+  Meters& meters_;
   Batching batching_;
   bool prefetch_;
   std::vector<detail::Fetch> readers_;
   std::int64_t epoch_ = 0;
   bool epoch_started_ = false;
   bool epoch_held_ = false;
+  std::int64_t total_epochs_ = 0;
   std::int64_t passes_done_ = 0;
   std::weak_ptr<void> pass_;  // Alive while a loop is in the middle of one.
   std::size_t skipped_ = 0;
@@ -183,6 +204,7 @@ void require_workable(std::size_t samples, const LoaderOptions& options, int wor
 }  // namespace
 
 std::unique_ptr<detail::BatchStream> open_sliced_stream(Group& group, UploadLane& lane,
+                                                        Meters& meters,
                                                         const detail::BatchSource& source,
                                                         const LoaderOptions& options,
                                                         std::uint64_t default_seed) {
@@ -203,7 +225,7 @@ std::unique_ptr<detail::BatchStream> open_sliced_stream(Group& group, UploadLane
                           .global_batch_size = static_cast<std::size_t>(options.global_batch_size),
                           .drop_last = options.drop_last,
                           .shuffle_seed = options.shuffle ? std::optional(seed) : std::nullopt};
-  return std::make_unique<SlicedStream>(group, lane, batching, source, options.workers);
+  return std::make_unique<SlicedStream>(group, lane, meters, batching, source, options.workers);
 }
 
 }  // namespace ddplaunch

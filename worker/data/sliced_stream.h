@@ -9,6 +9,7 @@
 #include "worker/comm/group.h"
 #include "worker/data/sample_order.h"
 #include "worker/data/upload.h"
+#include "worker/metrics/meters.h"
 
 namespace ddplaunch {
 
@@ -31,6 +32,7 @@ class ResumableStream : public detail::BatchStream {
 
 // Collective. This rank's slices of `source`. Throws a usage Error for options that cannot work.
 std::unique_ptr<detail::BatchStream> open_sliced_stream(Group& group, UploadLane& lane,
+                                                        Meters& meters,
                                                         const detail::BatchSource& source,
                                                         const LoaderOptions& options,
                                                         std::uint64_t default_seed);

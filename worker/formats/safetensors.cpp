@@ -12,6 +12,7 @@
 #include <tuple>
 
 #include "common/error.h"
+#include "common/files.h"
 #include "proto/json.h"
 
 namespace ddplaunch::safetensors {
@@ -103,11 +104,10 @@ std::string lay_out(std::vector<Field>& fields) {
 }
 
 std::map<std::string, std::string> parse_index(std::string_view text) {
-  constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
-  if (text.starts_with(kByteOrderMark)) text.remove_prefix(kByteOrderMark.size());
   std::map<std::string, std::string> files;
   try {
-    files = json::value_to<decltype(files)>(proto::parse_json(text).at("weight_map"));
+    files = json::value_to<decltype(files)>(
+        proto::parse_json(without_byte_order_mark(text)).at("weight_map"));
   } catch (const boost::system::system_error& error) {
     throw Error("it is no index of weights, which is JSON in UTF-8 with a weight_map: {}.",
                 error.code().message());

@@ -1,17 +1,29 @@
 #include "worker/metrics/metrics.h"
 
 #include <ATen/ATen.h>
+#include <unistd.h>
 
 #include <cstdio>
 #include <utility>
 
 #include "worker/comm/collectives.h"
-#include "worker/metrics/report.h"
 
 namespace ddplaunch {
+namespace {
 
-Metrics::Metrics(const Group& group, std::optional<int> every_steps)
-    : group_(group), every_steps_(every_steps), due_step_(every_steps.value_or(1)) {}
+// Beside the launcher's live line, one now and then is enough to show the trend.
+constexpr std::chrono::seconds kBetweenLinesOnShow(30);
+constexpr std::size_t kMostOnShow = 32;
+constexpr std::size_t kMostLeftOut = 16;  // A step may have several losses, as a GAN's has.
+
+}  // namespace
+
+Metrics::Metrics(const Group& group, const RankInfo& info, const Settings& settings)
+    : group_(group), every_steps_(settings.log_every_steps), due_step_(every_steps_.value_or(1)) {
+  if (info.rank != 0 || settings.log_dir.empty()) return;
+  files_.emplace(std::filesystem::absolute(settings.log_dir), info,
+                 find_variable(process_environment(), kRunIdVariable).value_or("none"));
+}
 
 Metrics::Series& Metrics::series(std::string_view name) {
   const auto found = series_.find(name);
@@ -29,7 +41,9 @@ void Metrics::log(std::string_view name, const at::Tensor& value) {
     throw Error("ctx.log got {} values for '{}'. Reduce them to one, with mean().", value.numel(),
                 name);
   }
-  if (left_out_.defined() && value.is_alias_of(left_out_)) return;
+  if (std::ranges::any_of(left_out_,
+                          [&](const at::Tensor& loss) { return value.is_alias_of(loss); }))
+    return;
   if (value.is_cpu()) {
     log(name, value.item<double>());
     return;
@@ -40,14 +54,17 @@ void Metrics::log(std::string_view name, const at::Tensor& value) {
   ++logged.count;
 }
 
-void Metrics::leave_out(const at::Tensor& loss) {
-  left_out_ = loss.defined() ? loss.detach() : loss;
+void Metrics::note_loss(const at::Tensor& loss, bool counts) {
+  if (!loss.defined()) return;
+  std::erase_if(left_out_, [&](const at::Tensor& earlier) { return loss.is_alias_of(earlier); });
+  if (counts) return;
+  if (left_out_.size() == kMostLeftOut) left_out_.pop_front();
+  left_out_.push_back(loss.detach());
 }
 
 void Metrics::on_step(std::int64_t step) {
   if (step < due_step_) return;
-  const std::vector<std::string> means = all_gather(group_, take_means());
-  if (group_.rank() == 0) print(step, means);
+  report(step, merge_means(all_gather(group_, take_means())));
   if (every_steps_) {
     due_step_ = step + *every_steps_;
     return;
@@ -55,14 +72,14 @@ void Metrics::on_step(std::int64_t step) {
   const auto now = std::chrono::steady_clock::now();
   std::vector<std::int64_t> due{next_report_step(step, step - std::exchange(last_step_, step),
                                                  now - std::exchange(last_time_, now))};
-  all_reduce(group_, due, Op::kMin,
-             "ctx.step");  // Each rank has its own clock, and they must agree.
+  all_reduce(group_, due, Op::kMin, "ctx.step");  // Each has its own clock, and they must agree.
   due_step_ = due[0];
 }
 
 void Metrics::resume_at(std::int64_t step) {
   const int every = every_steps_.value_or(1);
   due_step_ = (step / every + 1) * every;
+  if (files_) files_->resume_at(step);
   last_step_ = step;
   last_time_ = std::chrono::steady_clock::now();
 }
@@ -76,8 +93,33 @@ std::string Metrics::take_means() {
   return encode_means(means);
 }
 
-void Metrics::print(std::int64_t step, const std::vector<std::string>& means_of_ranks) {
-  if (const auto line = format_report(step, means_of_ranks)) std::puts(line->c_str());
+void Metrics::report(std::int64_t step, const Means& means) {
+  if (means.empty()) return;
+  const Lockstep& lockstep = group_.lockstep();
+  // One that is logged once an epoch stays on show between.
+  if (latest_.size() > kMostOnShow) latest_.clear();
+  for (const auto& [name, mean] : means) latest_[name] = mean;
+  lockstep.board().post_metrics(lockstep.seat(),
+                                fmt::format("{}\n", fmt::join(describe_means(latest_), "\n")));
+  if (group_.rank() != 0) return;
+  if (files_) files_->add(step, means);
+  unprinted_ = format_report(step, means);
+  const bool is_on_show =
+      lockstep.board().is_on_show(lockstep.seat()) && isatty(STDOUT_FILENO) != 0;
+  if (every_steps_ || !is_on_show ||
+      std::chrono::steady_clock::now() - last_print_ >= kBetweenLinesOnShow) {
+    print();
+  }
+}
+
+void Metrics::print() {
+  if (const auto line = std::exchange(unprinted_, std::nullopt)) std::puts(line->c_str());
+  last_print_ = std::chrono::steady_clock::now();
+}
+
+void Metrics::finish(std::int64_t step, const std::vector<std::string>& means_of_ranks) {
+  report(step, merge_means(means_of_ranks));
+  print();
 }
 
 }  // namespace ddplaunch

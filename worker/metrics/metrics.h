@@ -4,6 +4,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <deque>
 #include <map>
 #include <optional>
 #include <string>
@@ -11,28 +12,28 @@
 #include <vector>
 
 #include "worker/comm/group.h"
+#include "worker/metrics/metric_files.h"
 
 namespace ddplaunch {
 
-// Gathers logged values, and has rank 0 print their means now and then.
+// Gathers logged values, and now and then has their means printed, shown and written down.
 class Metrics {
  public:
-  Metrics(const Group& group, std::optional<int> every_steps);
+  Metrics(const Group& group, const RankInfo& info, const Settings& settings);
 
   void log(std::string_view name, double value);
   void log(std::string_view name, const at::Tensor& value);
 
   // The loss of an empty slice is NaN, and must not spoil the other ranks' mean if it is logged.
-  // Each call replaces the last, and an undefined tensor leaves nothing out.
-  void leave_out(const at::Tensor& loss);
+  void note_loss(const at::Tensor& loss, bool counts);
 
   // Collective, though it communicates only when a line is due.
   void on_step(std::int64_t step);
   void resume_at(std::int64_t step);
 
-  // This rank's means since the last line, for print() on rank 0.
+  // This rank's means since the last line, for finish() on rank 0.
   std::string take_means();
-  static void print(std::int64_t step, const std::vector<std::string>& means_of_ranks);
+  void finish(std::int64_t step, const std::vector<std::string>& means_of_ranks);
 
  private:
   struct Series {
@@ -42,11 +43,17 @@ class Metrics {
   };
 
   Series& series(std::string_view name);
+  void report(std::int64_t step, const Means& means);
+  void print();
 
   const Group& group_;
   std::optional<int> every_steps_;
   std::map<std::string, Series, std::less<>> series_;
-  at::Tensor left_out_;
+  std::deque<at::Tensor> left_out_;
+  std::optional<MetricFiles> files_;  // Only rank 0 has them.
+  Means latest_;
+  std::optional<std::string> unprinted_;
+  std::chrono::steady_clock::time_point last_print_ = std::chrono::steady_clock::now();
   std::int64_t due_step_;
   std::int64_t last_step_ = 0;
   std::chrono::steady_clock::time_point last_time_ = std::chrono::steady_clock::now();

@@ -1,6 +1,6 @@
 #include "worker/metrics/report.h"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <bit>
@@ -15,9 +15,9 @@ constexpr double kMaxGrowth = 10;
 
 // Control characters would break the line in two, or be obeyed by a terminal.
 std::string printable(const std::string& name) {
-  const bool plain =
-      std::ranges::none_of(name, [](unsigned char c) { return c < ' ' || c == 127; });
-  return plain ? name : fmt::format("{:?}", name);
+  const std::string quoted = fmt::format("{:?}", name);
+  const auto harmless = std::ranges::count(name, '"') + std::ranges::count(name, '\\');
+  return std::ssize(quoted) == std::ssize(name) + harmless + 2 ? name : quoted;
 }
 
 }  // namespace
@@ -25,32 +25,38 @@ std::string printable(const std::string& name) {
 std::string encode_means(const Means& means) {
   std::string text;
   for (const auto& [name, mean] : means) {
-    text += fmt::format("{} {}\n", std::bit_cast<std::uint64_t>(mean), printable(name));
+    text += fmt::format("{} {} {}", std::bit_cast<std::uint64_t>(mean), name.size(), name) + '\n';
   }
   return text;
 }
 
-std::optional<std::string> format_report(std::int64_t step,
-                                         const std::vector<std::string>& encoded) {
-  struct Total {
-    double sum = 0;
-    int ranks = 0;
-  };
-  std::map<std::string, Total> totals;
+Means merge_means(const std::vector<std::string>& encoded) {
+  Means sums;
+  std::map<std::string, int> ranks;
   for (const std::string& text : encoded) {
-    std::istringstream lines(text);
+    std::istringstream rest(text);
     std::uint64_t bits = 0;
-    for (std::string name; lines >> bits && lines.ignore() && std::getline(lines, name);) {
-      totals[name].sum += std::bit_cast<double>(bits);
-      ++totals[name].ranks;
+    for (std::size_t size = 0; rest >> bits >> size;) {
+      std::string name(size, '\0');
+      rest.ignore().read(name.data(), std::ssize(name));
+      sums[name] += std::bit_cast<double>(bits);
+      ++ranks[name];
     }
   }
-  if (totals.empty()) return std::nullopt;
-  std::string line = fmt::format("step {}", step);
-  for (const auto& [name, total] : totals) {
-    line += fmt::format("  {} {:.5g}", name, total.sum / total.ranks);
+  for (auto& [name, sum] : sums) sum /= ranks[name];
+  return sums;
+}
+
+std::vector<std::string> describe_means(const Means& means) {
+  std::vector<std::string> texts;
+  for (const auto& [name, mean] : means) {
+    texts.push_back(fmt::format("{} {:.5g}", printable(name), mean));
   }
-  return line;
+  return texts;
+}
+
+std::string format_report(std::int64_t step, const Means& means) {
+  return fmt::format("step {}  {}", step, fmt::join(describe_means(means), "  "));
 }
 
 std::int64_t next_report_step(std::int64_t step, std::int64_t steps_taken,

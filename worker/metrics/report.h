@@ -3,7 +3,6 @@
 #include <chrono>
 #include <cstdint>
 #include <map>
-#include <optional>
 #include <string>
 #include <vector>
 
@@ -13,10 +12,12 @@ namespace ddplaunch {
 using Means = std::map<std::string, double>;
 
 std::string encode_means(const Means& means);
+// Averages each name over the ranks that sent it.
+Means merge_means(const std::vector<std::string>& encoded);
 
-// Averages each name over the ranks that sent it. Nothing if none sent any.
-std::optional<std::string> format_report(std::int64_t step,
-                                         const std::vector<std::string>& encoded);
+// Each as in "loss 2.0137", fit for a terminal whatever its name is.
+std::vector<std::string> describe_means(const Means& means);
+std::string format_report(std::int64_t step, const Means& means);
 
 // A round step that is about two seconds after `step`, given how long the last steps took.
 std::int64_t next_report_step(std::int64_t step, std::int64_t steps_taken,

@@ -51,12 +51,17 @@ bool Checkpoints::restore() {
 
 void Checkpoints::save() {
   UnreducedGradients::instance().require_unchanged();
+  const TimeSheet::Entry entry(services_->meters.time, TimeSheet::kSaving);
   checkpointer().save(services_->steps);
 }
 
-void Checkpoints::wait() { checkpointer().wait(); }
+void Checkpoints::wait() {
+  const TimeSheet::Entry entry(services_->meters.time, TimeSheet::kSaving);
+  checkpointer().wait();
+}
 
 bool Checkpoints::save_if_best(double value, Best goal) {
+  const TimeSheet::Entry entry(services_->meters.time, TimeSheet::kSaving);
   return checkpointer().save_if_best(value, goal, services_->steps);
 }
 

@@ -8,7 +8,13 @@
 namespace ddplaunch {
 namespace {
 
-constexpr const char* kClosingRow = "{:>6}  {:<13}  {:>18}  {:>16}";
+// It fits in 80 columns.
+constexpr const char* kClosingRow = "{:>6}  {:<7} {:>11} {:>10} {:>7} {:>7} {:>8} {:>8} {:>7}";
+
+std::string format_seconds(double seconds) {
+  if (seconds < 600) return fmt::format("{:.{}f}s", seconds, seconds < 10 ? 2 : 1);
+  return format_duration(round<std::chrono::minutes>(std::chrono::duration<double>(seconds)));
+}
 
 }  // namespace
 
@@ -17,26 +23,28 @@ std::string closing_words(detail::Services& services) {
   std::vector<std::string> devices;
   for (const c10::Device device : group.devices()) devices.push_back(device.str());
   const proto::PeakMemory peak = peak_memory(group.devices());
+  const auto [set_up, data, compute, waiting, saving] = services.meters.time.read();
   return fmt::format(kClosingRow, group.rank(), fmt::to_string(fmt::join(devices, ",")),
                      group.device().is_cpu() ? "-" : format_bytes(peak.device_bytes),
-                     format_bytes(peak.host_bytes)) +
+                     format_bytes(peak.host_bytes), format_seconds(set_up), format_seconds(data),
+                     format_seconds(compute), format_seconds(waiting), format_seconds(saving)) +
          '\n' + services.metrics.take_means();
 }
 
-void print_closing(std::int64_t steps, bool is_finished,
+void print_closing(Metrics& metrics, std::int64_t steps, bool is_finished,
                    const std::vector<std::string>& words_of_ranks) {
   if (words_of_ranks.empty()) return;
-  std::string table =
-      fmt::format("{} after {} step{}.\n", is_finished ? "finished" : "stopped", steps,
-                  steps == 1 ? "" : "s") +
-      fmt::format(kClosingRow, "rank", "device", "peak device memory", "peak host memory");
+  std::string table = fmt::format("{} after {} step{}.\n", is_finished ? "finished" : "stopped",
+                                  steps, steps == 1 ? "" : "s") +
+                      fmt::format(kClosingRow, "rank", "device", "device peak", "host peak",
+                                  "set-up", "data", "compute", "waiting", "saving");
   std::vector<std::string> means;
   for (const std::string& words : words_of_ranks) {
     const auto row_end = words.find('\n');
     table += '\n' + words.substr(0, row_end);
     means.push_back(words.substr(row_end + 1));
   }
-  Metrics::print(steps, means);
+  metrics.finish(steps, means);
   log_info(table);
 }
 

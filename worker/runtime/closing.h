@@ -12,7 +12,7 @@ namespace ddplaunch {
 // This rank's part of it.
 std::string closing_words(detail::Services& services);
 
-void print_closing(std::int64_t steps, bool is_finished,
+void print_closing(Metrics& metrics, std::int64_t steps, bool is_finished,
                    const std::vector<std::string>& words_of_ranks);
 
 }  // namespace ddplaunch

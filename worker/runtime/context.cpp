@@ -107,11 +107,13 @@ Loader<torch::data::Example<>> Context::loader(const torch::Tensor& data,
 
 std::unique_ptr<detail::BatchStream> Context::open_stream(const detail::BatchSource& source,
                                                           const LoaderOptions& options) {
-  return open_sliced_stream(services().group, services().lane, source, options,
+  return open_sliced_stream(services().group, services().lane, services().meters, source, options,
                             services().random.last_seed());
 }
 
 void Context::scatter_parts(std::int64_t dim, const std::function<void(detail::Placer&)>& visit) {
+  services().meters.time.end_set_up();
+  const TimeSheet::Entry entry(services().meters.time, TimeSheet::kData);
   ddplaunch::scatter(services().group, services().lane, dim, visit);
 }
 
@@ -135,10 +137,20 @@ void Context::step() {
     services().audit.run(services().group.devices(), "after the first step");
   }
   const std::int64_t step = ++services().steps;
-  services().group.lockstep().set_step(step);
+  const Lockstep& lockstep = services().group.lockstep();
+  lockstep.set_step(step);
+  lockstep.board().post_course(
+      lockstep.seat(), services().meters.pace.on_step(step, std::chrono::steady_clock::now()));
+  services().meters.time.end_set_up();
   services().health.on_step(step);
   services().metrics.on_step(step);
+  services().profile.on_step(step);
   services().boundary.on_step(step);
+}
+
+void Context::expect_steps(std::int64_t total) {
+  if (total < 1) throw Error("ctx.expect_steps got {}. Give it a number from 1 up.", total);
+  services().meters.pace.set_total_steps(total);
 }
 
 std::int64_t Context::steps() const { return services().steps; }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <ATen/autocast_mode.h>
+#include <ATen/record_function.h>
 
 #include <cstdint>
 #include <string>
@@ -11,7 +12,9 @@
 #include "worker/comm/group.h"
 #include "worker/data/upload.h"
 #include "worker/device/audit.h"
+#include "worker/metrics/meters.h"
 #include "worker/metrics/metrics.h"
+#include "worker/metrics/profile.h"
 #include "worker/parallel/data_parallel.h"
 #include "worker/parallel/health.h"
 #include "worker/parallel/random_streams.h"
@@ -20,7 +23,8 @@ namespace ddplaunch::detail {
 
 // What stands behind a Context.
 struct Services {
-  Services(Group& joined, const RankInfo& info, const Settings& settings, char** trainer_argv)
+  Services(Group& joined, Metrics& its_metrics, const RankInfo& info, const Settings& settings,
+           char** trainer_argv)
       : group(joined),
         local_rank(info.local_rank),
         argv(trainer_argv),
@@ -29,17 +33,22 @@ struct Services {
         random(joined),
         parallel(joined, random),
         health(joined, parallel),
-        metrics(joined, settings.log_every_steps),
-        boundary(joined, parallel, random, settings.max_steps) {
+        metrics(its_metrics),
+        meters{Pace(settings.max_steps), TimeSheet(joined.lockstep())},
+        profile(joined, settings),
+        boundary(joined, parallel, random, meters.time, settings.max_steps) {
     for (const char* const* argument = argv + 1; *argument != nullptr; ++argument) {
       args.emplace_back(*argument);
     }
   }
 
   void backward(const at::Tensor& loss, const BackwardOptions& options, double loss_scale = 1) {
+    RECORD_USER_SCOPE("ctx.backward");
+    meters.time.end_set_up();
+    meters.pace.note_backward();
     at::autocast::clear_cache();  // The weights are about to change.
     parallel.backward(loss, options, loss_scale);
-    metrics.leave_out(options.weight == 0 ? loss : at::Tensor());
+    metrics.note_loss(loss, /*counts=*/options.weight != 0);
     group.note_progress();
   }
 
@@ -52,7 +61,9 @@ struct Services {
   RandomStreams random;
   DataParallel parallel;
   HealthWatch health;
-  Metrics metrics;
+  Metrics& metrics;  // Its last line comes after the ranks have parted.
+  Meters meters;
+  Profile profile;
   StepBoundary boundary;
   std::int64_t steps = 0;
   bool has_stepped = false;  // In this process, which may have begun at any step.

@@ -7,6 +7,9 @@ namespace ddplaunch {
 class Context;
 using TrainerEntry = int (*)(Context&);
 
+// Throws Error unless the file has DDPLAUNCH_MAIN, and was built for this ddplaunch and LibTorch.
+void require_matching_trainer(const std::filesystem::path& path);
+
 // Checks and loads a trainer, or throws Error. It is never unloaded: LibTorch may keep its
 // operators, hooks and deleters to the very end.
 TrainerEntry load_trainer(const std::filesystem::path& path);

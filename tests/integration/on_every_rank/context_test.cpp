@@ -5,7 +5,7 @@ namespace {
 TEST(Context, KnowsItsPlace) {
   const auto ranks = torch::stack(ctx().all_gather(torch::tensor(ctx().rank())));
   EXPECT_TRUE(near(ranks, torch::arange(ctx().world_size()), 0));
-  EXPECT_EQ(ctx().local_rank(), ctx().rank());
+  EXPECT_EQ(ctx().local_rank(), ctx().rank() % std::stoi(std::getenv("LOCAL_WORLD_SIZE")));
   EXPECT_EQ(ctx().sum(ctx().is_main()), 1);
   EXPECT_TRUE(ctx().device().is_cpu() || ctx().device().index() == ctx().local_rank());
 }

@@ -71,16 +71,18 @@ SCENARIO(train_on_device) {
 }
 
 SCENARIO(train_divided) {
-  torch::nn::Sequential net(ddplaunch::Sharded(ctx, std::make_shared<Scaled>()),
-                            ddplaunch::Sharded(ctx, std::make_shared<Scaled>()),
-                            std::make_shared<Scaled>());
+  Scaled net;
+  ddplaunch::Sharded lower(ctx, std::make_shared<Scaled>());
+  ddplaunch::Sharded upper(ctx, std::make_shared<Scaled>());
+  net.register_module("lower", lower);
+  net.register_module("upper", upper);
   ctx.replicate(net, {.check_drift = false, .split = ddplaunch::Split::kState});
-  ddplaunch::AdamW optimizer(net->parameters());
+  ddplaunch::AdamW optimizer(net.parameters());
   auto checkpoints = ctx.checkpoints(ctx.args().at(1), {.every_steps = 2});
   checkpoints.track("net", net).track("optimizer", optimizer);
   while (ctx.steps() < 3) {
     optimizer.zero_grad();
-    ctx.backward(net->forward(torch::ones(256, ctx.device())));
+    ctx.backward(net.forward(upper(lower(torch::ones(256, ctx.device())))));
     optimizer.step();
     ctx.step();
   }

@@ -130,6 +130,8 @@ class DDPLAUNCH_API Context {
   // throw Stopped.
   void step();
   std::int64_t steps() const;
+  // For the line of progress, where no loader's epochs() tell it the end. It stops nothing.
+  void expect_steps(std::int64_t total);
   // Says that this rank is busy and not stuck, in a long stretch with no batch and no collective.
   void heartbeat();
 

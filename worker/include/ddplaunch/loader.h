@@ -42,13 +42,13 @@ class EpochRange {
    public:
     Iterator(BatchStream& stream, std::int64_t end)
         : stream_(&stream), epoch_(stream.next_epoch()), end_(end) {
-      stream_->hold_epoch(epoch_);
+      stream_->hold_epoch(epoch_, end_);
     }
 
     std::int64_t operator*() const { return epoch_; }
     Iterator& operator++() {
       epoch_ = stream_->epoch_after(epoch_);
-      stream_->hold_epoch(epoch_);
+      stream_->hold_epoch(epoch_, end_);
       return *this;
     }
     bool operator==(std::default_sentinel_t /*end*/) const { return epoch_ >= end_; }

@@ -53,7 +53,7 @@ class BatchStream {
   // The one that follows `held`, unless a checkpoint has been restored meanwhile.
   virtual std::int64_t epoch_after(std::int64_t held) const = 0;
   // While an epoch is held every pass belongs to it. Otherwise each pass starts the next one.
-  virtual void hold_epoch(std::int64_t epoch) = 0;
+  virtual void hold_epoch(std::int64_t epoch, std::int64_t total) = 0;
   virtual void release_epoch() = 0;
 
   // The pass goes on until its end, or until what this returns has been dropped.

@@ -1,8 +1,6 @@
-#include "worker/runtime/trainer_file.h"
+#include "proto/trainer_note.h"
 
-#include <ddplaunch/detail/stamp.h>
 #include <elf.h>
-#include <fmt/ranges.h>
 
 #include <bit>
 #include <cstddef>
@@ -12,10 +10,13 @@
 
 #include "common/error.h"
 
-namespace ddplaunch {
+namespace ddplaunch::proto {
 namespace {
 
-using detail::Stamp;
+using namespace std::string_view_literals;
+
+// The sizes of the name and of the content, the type, and the name, as in detail/stamp.h.
+constexpr auto kNoteHead = "\12\0\0\0\30\0\0\0\1\0\0\0ddplaunch\0\0\0"sv;
 
 class ElfFile {
  public:
@@ -37,20 +38,18 @@ class ElfFile {
   }
 
   // Looks at every segment, as the loader dies of SIGBUS on one that lies past the end.
-  std::optional<Stamp> find_stamp() {
-    std::optional<Stamp> stamp;
+  std::optional<TrainerNote> find_note() {
+    std::optional<TrainerNote> note;
     const auto header = value_at<Elf64_Ehdr>(0);
     for (std::uint64_t index = 0; index < header.e_phnum; ++index) {
       const auto segment = value_at<Elf64_Phdr>(header.e_phoff + index * sizeof(Elf64_Phdr));
       require_inside(segment.p_offset, segment.p_filesz);
       if (segment.p_type != PT_NOTE) continue;
-      const Stamp ours;
-      const std::string_view start(reinterpret_cast<const char*>(&ours),
-                                   offsetof(Stamp, ddplaunch));
-      const auto found = bytes_at(segment.p_offset, segment.p_filesz).find(start);
-      if (found != std::string::npos) stamp = value_at<Stamp>(segment.p_offset + found);
+      const auto found = bytes_at(segment.p_offset, segment.p_filesz).find(kNoteHead);
+      if (found == std::string::npos) continue;
+      note = value_at<TrainerNote>(segment.p_offset + found + kNoteHead.size());
     }
-    return stamp;
+    return note;
   }
 
  private:
@@ -81,28 +80,8 @@ class ElfFile {
 
 }  // namespace
 
-void require_matching_trainer(const std::filesystem::path& path) {
-  const std::optional<Stamp> theirs = ElfFile(path).find_stamp();
-  if (!theirs) {
-    throw Error(kExitCannotRun,
-                "{} has no entry point. Write int train(ddplaunch::Context& ctx), and "
-                "DDPLAUNCH_MAIN(train) below it.",
-                path.string());
-  }
-  const Stamp ours;
-  const auto refuse = [&](const char* part, const Stamp::Version& built,
-                          const Stamp::Version& run) {
-    return Error(
-        kExitCannotRun,
-        "{0} was built with {1} {2}, but this worker runs {1} {3}. Build it again, against "
-        "this installation of ddplaunch.",
-        path.string(), part, fmt::join(built, "."), fmt::join(run, "."));
-  };
-  // LibTorch promises no binary compatibility at all. Ours holds within a minor version.
-  if (theirs->libtorch != ours.libtorch) throw refuse("LibTorch", theirs->libtorch, ours.libtorch);
-  if (theirs->ddplaunch[0] != ours.ddplaunch[0] || theirs->ddplaunch[1] != ours.ddplaunch[1]) {
-    throw refuse("ddplaunch", theirs->ddplaunch, ours.ddplaunch);
-  }
+std::optional<TrainerNote> find_trainer_note(const std::filesystem::path& path) {
+  return ElfFile(path).find_note();
 }
 
-}  // namespace ddplaunch
+}  // namespace ddplaunch::proto

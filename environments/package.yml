@@ -1,0 +1,4 @@
+# The tool of scripts/package.
+channels: [conda-forge, nodefaults]
+dependencies:
+  - rattler-build=0.63

@@ -1,0 +1,101 @@
+#include "launcher/daemon/progress_display.h"
+
+#include <sys/ioctl.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <fstream>
+#include <sstream>
+
+#include "launcher/report/progress_text.h"
+
+namespace ddplaunch {
+namespace {
+
+constexpr std::chrono::milliseconds kBetweenFrames(200);
+// The pause between plain lines doubles from one to the other.
+constexpr std::chrono::seconds kFirstPause(5);
+constexpr std::chrono::seconds kLongestPause(60);
+
+// What a tee at the end of our stdout writes to the terminal would run into the line.
+bool can_draw_live(const Output& output, const Variables& environment) {
+  struct stat out{};
+  const bool is_piped =
+      fstat(STDOUT_FILENO, &out) == 0 && (S_ISFIFO(out.st_mode) || S_ISSOCK(out.st_mode));
+  return output.is_terminal(kStderr) && !is_piped && !find_variable(environment, "CI") &&
+         find_variable(environment, "TERM") != "dumb";
+}
+
+// After & or Ctrl-Z the line would overwrite the shell's prompt. We have a session of our own, so
+// the terminal will not tell us, but /proc knows it of our parent, the front.
+bool is_front_in_background() {
+  std::string text;
+  std::getline(std::ifstream(fmt::format("/proc/{}/stat", getppid())), text);
+  std::istringstream fields(text.substr(text.rfind(')') + 1));
+  std::string unused;
+  pid_t group = 0;
+  pid_t foreground = 0;
+  fields >> unused >> unused >> group >> unused >> unused >> foreground;
+  return foreground > 0 && foreground != group;
+}
+
+}  // namespace
+
+ProgressDisplay::ProgressDisplay(boost::asio::io_context& io, Output& output, const JobSpec& job)
+    : output_(output),
+      is_wanted_(job.program.is_trainer && !job.line.check &&
+                 job.line.logs.progress != ProgressMode::kOff),
+      is_live_(job.line.logs.progress == ProgressMode::kAuto &&
+               can_draw_live(output, job.environment)),
+      has_colour_(!find_variable(job.environment, "NO_COLOR")),
+      timer_(io) {}
+
+void ProgressDisplay::start(const proto::ProgressBoard& board, bool is_first_node) {
+  if (!is_wanted_) return;
+  board_ = board;
+  course_ = {};
+  metrics_.clear();
+  if (is_live_) {
+    draw();
+  } else if (is_first_node) {
+    print_after(kFirstPause);
+  }
+}
+
+void ProgressDisplay::stop(bool leave_line) {
+  timer_.cancel();
+  if (leave_line && !line_.empty()) update();
+  output_.set_footer("");
+  if (leave_line && !line_.empty()) output_.print(line_);
+  line_.clear();
+}
+
+void ProgressDisplay::update() {
+  if (!board_) return;
+  course_ = board_->course(0).value_or(course_);
+  metrics_ = board_->metrics(0).value_or(metrics_);
+  Terminal terminal{.has_colour = has_colour_};
+  if (winsize size{}; ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0) {
+    terminal.columns = size.ws_col;
+  }
+  const bool is_on_show = is_live_ && !is_front_in_background();
+  board_->set_on_show(0, is_on_show);
+  line_ = is_on_show && course_.step > 0 ? live_progress(course_, metrics_, terminal) : "";
+}
+
+void ProgressDisplay::draw() {
+  update();
+  if (!output_.is_console_full(kStderr)) output_.set_footer(line_);
+  timer_.start(kBetweenFrames, [this] { draw(); });
+}
+
+void ProgressDisplay::print_after(std::chrono::seconds pause) {
+  timer_.start(pause, [this, pause] {
+    const std::int64_t printed = course_.step;
+    update();
+    if (course_.step != printed) output_.say(plain_progress(course_));
+    print_after(std::min(2 * pause, kLongestPause));
+  });
+}
+
+}  // namespace ddplaunch

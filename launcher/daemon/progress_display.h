@@ -1,0 +1,41 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "launcher/cluster/job_spec.h"
+#include "launcher/output/output.h"
+#include "launcher/process/timer.h"
+#include "proto/progress.h"
+
+namespace ddplaunch {
+
+// Shows how far a trainer has come, from what this node's first rank posts.
+class ProgressDisplay {
+ public:
+  ProgressDisplay(boost::asio::io_context& io, Output& output, const JobSpec& job);
+
+  // Of several nodes, only the first prints plain lines.
+  void start(const proto::ProgressBoard& board, bool is_first_node);
+  // With `leave_line`, the live line stays on the terminal as an ordinary one.
+  void stop(bool leave_line);
+
+ private:
+  void update();
+  void draw();
+  void print_after(std::chrono::seconds pause);
+
+  Output& output_;
+  bool is_wanted_;
+  bool is_live_;
+  bool has_colour_;
+  Timer timer_;
+  std::optional<proto::ProgressBoard> board_;
+  proto::Course course_;
+  std::string metrics_;
+  std::string line_;
+};
+
+}  // namespace ddplaunch
