@@ -44,8 +44,7 @@ void judge(ddplaunch::Context& ctx, nn::Sequential& generator) {
 }
 
 int train(ddplaunch::Context& ctx) {
-  ctx.seed(std::atoi(std::getenv(
-      "S")));  // The ranks draw different noise, and the same from the shared generator.
+  ctx.seed(0);  // The ranks draw different noise, and the same from the shared generator.
   const auto clusters = torch::arange(25'600) % kClusters;
   const auto points = centres().index_select(0, clusters) +
                       kSpread * torch::randn({clusters.size(0), 2}, ctx.shared_generator());

@@ -64,7 +64,7 @@ void ProgressDisplay::start(const proto::ProgressBoard& board, bool is_first_nod
 
 void ProgressDisplay::stop(bool leave_line) {
   timer_.cancel();
-  if (leave_line && !line_.empty()) update();
+  if (!line_.empty()) update();
   output_.set_footer("");
   if (leave_line && !line_.empty()) output_.print(line_);
   line_.clear();
@@ -80,6 +80,7 @@ void ProgressDisplay::update() {
   }
   const bool is_on_show = is_live_ && !is_front_in_background();
   board_->set_on_show(0, is_on_show);
+  if (!is_on_show) output_.abandon_footer();
   line_ = is_on_show && course_.step > 0 ? live_progress(course_, metrics_, terminal) : "";
 }
 

@@ -20,10 +20,10 @@ bool stdout_is_stderr() {
          out.st_dev == err.st_dev && out.st_ino == err.st_ino;
 }
 
-constexpr const char* kEraseLine = "\r\x1b[K";
-
-// A line that ran into a second row, as in a window that has just shrunk, could not be erased.
-std::string unwrapped(const std::string& line) { return "\x1b[?7l" + line + "\x1b[?7h"; }
+// Some terminals fold the footer when their window shrinks. The cursor therefore waits at its
+// start, and erases all from there on.
+constexpr const char* kEraseFooter = "\r\x1b[J";
+std::string unwrapped(const std::string& line) { return "\x1b[?7l" + line + "\x1b[?7h\r"; }
 
 int duplicate(int descriptor) { return fcntl(descriptor, F_DUPFD_CLOEXEC, 0); }
 
@@ -45,13 +45,13 @@ void Output::Console::write(std::string_view text) {
     writer.write(file, text);
     return;
   }
-  writer.write(file, fmt::format("{}{}{}", was_in_mid_line ? "" : kEraseLine, text,
+  writer.write(file, fmt::format("{}{}{}", was_in_mid_line ? "" : kEraseFooter, text,
                                  is_in_mid_line ? "" : unwrapped(footer)));
 }
 
 void Output::Console::set_footer(const std::string& line) {
   if (std::exchange(footer, line) == line || is_in_mid_line) return;
-  writer.write(file, kEraseLine + (line.empty() ? line : unwrapped(line)));
+  writer.write(file, kEraseFooter + (line.empty() ? line : unwrapped(line)));
 }
 
 Output::Output(boost::asio::io_context& io, Listeners listeners)

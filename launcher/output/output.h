@@ -37,6 +37,8 @@ class Output {
 
   // Keeps a line below all else on stderr's terminal, outside the history. Empty takes it away.
   void set_footer(const std::string& line) { consoles_[kStderr]->set_footer(line); }
+  // For when the terminal has gone to another program, whose text must not be erased.
+  void abandon_footer() { consoles_[kStderr]->footer.clear(); }
 
   // Opens it for appending. Null, after a warning, if it cannot be.
   std::shared_ptr<OutputFile> open(const std::filesystem::path& path);

@@ -135,8 +135,7 @@ std::string calls_that_differ(const Outcome& outcome) {
         first, exit, [](const auto& one, const auto& other) { return one.rank < other.rank; });
     return fmt::format(
         "\n  The ranks are out of step: rank {} is in {} and rank {} is in {}. Every rank must "
-        "make "
-        "the same collective calls.",
+        "make the same collective calls.",
         low.rank, low.progress.last_call, high.rank, high.progress.last_call);
   }
   return {};

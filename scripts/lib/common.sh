@@ -3,6 +3,7 @@
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
 environments=$root/.env
+cmake_arguments=() # For build() to configure with.
 
 fail() {
   echo "$(basename "$0"): $1" >&2
@@ -78,14 +79,12 @@ parallel_jobs() {
 
 # Configures `build_dir` with the flavour's own compiler, and puts its tools first on PATH.
 # Arguments go to CMake.
-# shellcheck disable=SC2120 # Only some scripts have any.
 configure() {
   ensure_environment "$flavour"
   local prefix=$environments/$flavour
   export PATH=$prefix/bin:$PATH
   export CCACHE_BASEDIR=$root
   export CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime
-  if [[ $build_dir/build.ninja -nt $prefix/environment.yml ]]; then return; fi
 
   local compiler=$prefix/bin/x86_64-conda-linux-gnu-g++
   local search=$prefix
@@ -110,11 +109,15 @@ configure() {
       -DCUDA_TOOLKIT_ROOT_DIR="$prefix/targets/x86_64-linux"
     )
   fi
-  cmake --fresh -S "$root" -B "$build_dir" -G Ninja --log-level=ERROR "${options[@]}" "$@" >&2
+  local record=$build_dir/options.txt
+  options+=("$@")
+  if [[ $record -nt $prefix/environment.yml && $(<"$record") == "${options[*]}" ]]; then return; fi
+  cmake --fresh -S "$root" -B "$build_dir" -G Ninja --log-level=ERROR "${options[@]}" >&2
+  echo "${options[*]}" >"$record"
 }
 
 # Builds the given targets, or everything.
 build() {
-  configure
+  configure "${cmake_arguments[@]}"
   cmake --build "$build_dir" --parallel "$(parallel_jobs)" --target "${@:-all}" >&2
 }

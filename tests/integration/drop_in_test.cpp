@@ -16,15 +16,17 @@ namespace fs = std::filesystem;
 using testing::HasSubstr;
 
 const ddplaunch::Variables kPython{{"PYTHON_EXEC", DDPLAUNCH_PEER_PYTHON},
-
                                    {"PYTHONDONTWRITEBYTECODE", "1"},
                                    {"GLOO_SOCKET_IFNAME", "lo"},
                                    {"OMP_NUM_THREADS", "1"}};
+
+constexpr const char* kPrefix = "<${role_name} ${rank}>";
 
 JobResult torchrun(std::vector<std::string> arguments) {
   const ScratchDir its_litter;
   auto variables = kPython;
   variables["TMPDIR"] = its_litter.path();
+  variables["TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE"] = kPrefix;  // In 2.11 it has no flag.
   arguments.insert(arguments.begin(), {DDPLAUNCH_PEER_PYTHON, "-m", "torch.distributed.run"});
   return Job(arguments, variables).finish();
 }
@@ -68,8 +70,6 @@ TEST(DropIn, VariablesConsoleAndLogsAreTorchruns) {
             "1:2",
             "--local_ranks_filter=0,1",
             "--duplicate_stdout_filters=apple",
-            "--log-line-prefix-template",
-            "<${role_name} ${rank}>",
             "--no-python",
             "sh",
             "-c",
@@ -83,7 +83,9 @@ TEST(DropIn, VariablesConsoleAndLogsAreTorchruns) {
   };
   const ScratchDir our_logs;
   const ScratchDir their_logs;
-  const auto ours = launch(flags(our_logs));
+  auto our_flags = flags(our_logs);
+  our_flags.insert(our_flags.begin(), {"--log-line-prefix-template", kPrefix});
+  const auto ours = launch(our_flags);
   const auto theirs = torchrun(flags(their_logs));
   EXPECT_EQ(ours.code, 0);
   EXPECT_EQ(lines_with(">= ", ours.output).size(), 5U) << ours.output;

@@ -70,7 +70,7 @@ class JobTest(unittest.TestCase):
         self.folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
         self.pipe = self.folder / "orders"
         os.mkfifo(self.pipe)
-        self.orders = self.enterContext(open(self.pipe, "r+b", buffering=0))  # noqa: SIM115
+        self.orders = self.enterContext(open(self.pipe, "r+b", buffering=0))
         kept = {name: value for name, value in os.environ.items() if name.endswith("SAN_OPTIONS")}
         self.variables = kept | {"TERM": "xterm", "DDPLAUNCH_STATE_DIR": str(self.folder)}
 
@@ -124,13 +124,13 @@ class OnATerminal(JobTest):
 
     def test_there_are_no_escape_codes_where_they_would_do_harm(self) -> None:
         for how in (
-            lambda: self.watch(CI="true"),
-            lambda: self.watch(TERM="dumb"),
-            lambda: self.watch(flags="--progress off"),
-            lambda: self.watch('"$@" | /bin/cat'),
-            lambda: self.watch('set -m; "$@" & wait'),
+            {"CI": "true"},
+            {"TERM": "dumb"},
+            {"flags": "--progress off"},
+            {"shell": '"$@" | /bin/cat'},
+            {"shell": 'set -m; "$@" & wait'},
         ):
-            terminal = how()
+            terminal = self.watch(**how)
             terminal.await_text("^step 1  loss 0.5")  # A live line takes the place of this one.
             self.orders.write(b"go\n")
             self.assertEqual(terminal.finish(), 0)

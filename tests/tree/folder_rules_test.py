@@ -6,10 +6,32 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 # A folder may include those before it. The files of launcher/ and worker/ themselves come last.
-LAUNCHER = "output cluster supervisor process net report leader daemon cli".split()
-WORKER = (
-    "device comm formats graph metrics sharding parallel optim data checkpoint weights runtime check"
-).split()
+LAUNCHER = [
+    "output",
+    "cluster",
+    "supervisor",
+    "process",
+    "net",
+    "report",
+    "leader",
+    "daemon",
+    "cli",
+]
+WORKER = [
+    "device",
+    "comm",
+    "formats",
+    "graph",
+    "metrics",
+    "sharding",
+    "parallel",
+    "optim",
+    "data",
+    "checkpoint",
+    "weights",
+    "runtime",
+    "check",
+]
 CUDA_FILES = {"worker/comm/nccl.cpp", "worker/device/cuda_facts.cpp"}
 LIBTORCH = re.compile(r"(torch|ATen|c10|caffe2)/")
 CUDA = re.compile(r"cuda|nccl", re.IGNORECASE)
