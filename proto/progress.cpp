@@ -32,28 +32,28 @@ std::string load_text(const std::array<char, kSize>& field) {
 
 }  // namespace
 
-// A value with one writer, which never waits for its readers.
-template <class Value>
-struct Posted {
-  template <class Write>
-  void post(std::uint64_t its_number, Write write) {
-    number = 0;
-    write(value);
-    number = its_number;
-  }
-
-  std::optional<Value> read(std::uint64_t wanted) const {
-    if (wanted == 0 || number != wanted) return std::nullopt;
-    const Value copy = value;
-    std::atomic_thread_fence(std::memory_order_acquire);
-    return number == wanted ? std::optional(copy) : std::nullopt;
-  }
-
-  std::atomic<std::uint64_t> number;  // 0 while the value is being written.
-  Value value;
-};
-
 struct alignas(64) ProgressBoard::Seat {
+  // A value with one writer, which never waits for its readers.
+  template <class Value>
+  struct Posted {
+    template <class Write>
+    void post(std::uint64_t its_number, Write write) {
+      number = 0;
+      write(value);
+      number = its_number;
+    }
+
+    std::optional<Value> read(std::uint64_t wanted) const {
+      if (wanted == 0 || number != wanted) return std::nullopt;
+      const Value copy = value;
+      std::atomic_thread_fence(std::memory_order_acquire);
+      return number == wanted ? std::optional(copy) : std::nullopt;
+    }
+
+    std::atomic<std::uint64_t> number;  // 0 while the value is being written.
+    Value value;
+  };
+
   using Call = Posted<std::array<char, 120>>;
 
   std::atomic<std::uint64_t> calls;

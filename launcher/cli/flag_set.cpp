@@ -65,8 +65,9 @@ const FlagSet::Flag* FlagSet::flag_named(std::string word) const {
 std::vector<std::string> FlagSet::candidates_for_last(const std::vector<std::string>& words) const {
   std::vector<std::string> candidates;
   for (std::size_t index = 0; index + 1 < words.size(); ++index) {
-    if (!words[index].starts_with('-') && app_->get_prefix_command())
+    if (!words[index].starts_with('-') && app_->get_prefix_command()) {
       return {};  // It is PROGRAM's.
+    }
     const Flag* flag = flag_named(words[index]);
     if (flag == nullptr || flag->values == nullptr) continue;
     index += words[index + 1] == "=" ? 2 : 1;  // Bash makes that a word of its own.

@@ -99,22 +99,31 @@ void keep_to_own_task(const ClusterOptions& cluster, const GpuOffer& offer, Sett
   settings.devices.assign(first, first + each);
 }
 
+// Which of the node's GPUs a rank sees.
+enum class GpusShown : std::uint8_t { kAll, kChosen, kOwn };
+
+GpusShown gpus_to_show(const CommandLine& line, const GpuOffer& offer, bool runs_trainer) {
+  // At its first copy between two GPUs, LibTorch makes a context on every one that it sees.
+  if (line.virtual_local_rank || line.settings.gpus_per_rank > 1) return GpusShown::kOwn;
+  // Another program takes GPU LOCAL_RANK.
+  if (!runs_trainer) return line.settings.devices.empty() ? GpusShown::kAll : GpusShown::kChosen;
+  // A process may see only the first MIG instance of a list.
+  const bool has_instances = std::ranges::any_of(offer.visible.entries, is_mig_instance);
+  return has_instances ? GpusShown::kOwn : GpusShown::kAll;
+}
+
 // Workers select a GPU and keep the others in sight, since hiding them can cost NCCL its NVLink.
 // Returns each rank's PCI address.
 std::vector<std::string> assign_gpus(NodePlan& plan, const std::vector<int>& gpus,
-                                     const GpuOffer& offer, bool runs_trainer, bool only_own) {
+                                     const GpuOffer& offer, GpusShown shown) {
   const auto& entries = offer.visible.entries;
   std::vector<std::string> chosen;
   chosen.reserve(gpus.size());
   for (const int gpu : gpus) chosen.push_back(entries.at(static_cast<std::size_t>(gpu)));
-  // A process may see only the first MIG instance of a list. And at its first copy between two
-  // GPUs, LibTorch makes a context on every one that it sees.
   const auto each = static_cast<std::size_t>(plan.settings.gpus_per_rank);
-  only_own =
-      only_own || each > 1 || (runs_trainer && std::ranges::any_of(entries, is_mig_instance));
-  // Another program takes GPU LOCAL_RANK.
-  const bool only_chosen = !runs_trainer && !plan.settings.devices.empty();
-  if (only_own || only_chosen) plan.settings.devices.clear();
+  const bool only_own = shown == GpusShown::kOwn;
+  const bool only_chosen = shown == GpusShown::kChosen;
+  if (shown != GpusShown::kAll) plan.settings.devices.clear();
 
   std::vector<std::string> buses(plan.places.size());
   for (std::size_t rank = 0; rank < plan.places.size(); ++rank) {
@@ -122,8 +131,8 @@ std::vector<std::string> assign_gpus(NodePlan& plan, const std::vector<int>& gpu
     if (only_own) {
       place.visible_gpus =
           fmt::to_string(fmt::join(std::span(chosen).subspan(rank * each, each), ","));
-    } else if (only_chosen ||
-               offer.variable) {  // Without spaces, so that CUDA reads it as we have.
+    } else if (only_chosen || offer.variable) {
+      // Without spaces, so that CUDA reads it as we have.
       place.visible_gpus = fmt::to_string(fmt::join(only_chosen ? chosen : entries, ","));
     }
     if (rank >= gpus.size()) continue;
@@ -197,8 +206,9 @@ NodePlan plan_node(const CommandLine& line, bool runs_trainer, const Node& node,
   require_debug_rank(line, plan.ranks);
 
   plan.places.resize(static_cast<std::size_t>(plan.ranks));
-  const auto buses = on_gpus ? assign_gpus(plan, gpus, offer, runs_trainer, line.virtual_local_rank)
-                             : std::vector<std::string>(plan.places.size());
+  const auto buses = on_gpus
+                         ? assign_gpus(plan, gpus, offer, gpus_to_show(line, offer, runs_trainer))
+                         : std::vector<std::string>(plan.places.size());
   if (line.numa_binding) {
     auto place = plan.places.begin();
     for (auto& cpus : bind_ranks(*line.numa_binding, buses)) (place++)->cpus = std::move(cpus);

@@ -79,8 +79,9 @@ std::string live_progress(const proto::Course& course, std::string_view metrics,
     return part;
   };
   std::vector<std::string> named;
-  for (const auto line : metrics | std::views::split('\n'))
+  for (const auto line : metrics | std::views::split('\n')) {
     named.emplace_back(line.begin(), line.end());
+  }
   named.resize(std::max<std::size_t>(named.size(), 1));
   const std::string step_text = fmt::format("step {}", course.step);
 

@@ -34,7 +34,7 @@ def measure_start(contenders: Contenders, rounds: int) -> None:
     )
 
 
-def measure_loader(contenders: Contenders) -> None:
+def measure_loader(contenders: Contenders, _rounds: int) -> None:
     small, large = 1_000_000, 10_000_000
     low, high = (contenders.ours("loader", "--samples", str(n)).peak_mib for n in (small, large))
     per_sample = (high - low) * 2**20 / (large - small)
@@ -54,9 +54,22 @@ def count_gpus() -> int:
     return sum(line.startswith("GPU") for line in listing.stdout.splitlines())
 
 
+MEASURES = {
+    "all_reduce": measure_all_reduce,
+    "crowding": measure_crowding,
+    "size": measure_size,
+    "start": measure_start,
+    "loader": measure_loader,
+    "check": measure_check,
+    "watching": measure_watching,
+    "checkpoints": measure_checkpoints,
+    "launcher": measure_launchers,
+    "nodes": measure_nodes,
+}
+
+
 def main() -> None:
-    parts = [*WORKLOADS, "all_reduce", "crowding", "size", "start", "loader", "check"]
-    parts += ["checkpoints", "launcher", "nodes", "watching"]
+    parts = [*WORKLOADS, *MEASURES]
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
     parser.add_argument("parts", nargs="*", choices=parts, help="default: all")
     parser.add_argument("--build-dir", type=Path, required=True, help=argparse.SUPPRESS)
@@ -74,26 +87,9 @@ def main() -> None:
     print(f"{args.nproc} {args.device} ranks, medians of {args.rounds} rounds", file=sys.stderr)
     if workloads := [name for name in WORKLOADS if name in chosen]:
         measure_steps(contenders, workloads, args.rounds)
-    if "all_reduce" in chosen:
-        measure_all_reduce(contenders, args.rounds)
-    if "crowding" in chosen:
-        measure_crowding(contenders, args.rounds)
-    if "size" in chosen:
-        measure_size(contenders, args.rounds)
-    if "start" in chosen:
-        measure_start(contenders, args.rounds)
-    if "loader" in chosen:
-        measure_loader(contenders)
-    if "check" in chosen:
-        measure_check(contenders, args.rounds)
-    if "checkpoints" in chosen:
-        measure_checkpoints(contenders, args.rounds)
-    if "launcher" in chosen:
-        measure_launchers(contenders, args.rounds)
-    if "nodes" in chosen:
-        measure_nodes(contenders, args.rounds)
-    if "watching" in chosen:
-        measure_watching(contenders, args.rounds)
+    for name, measure in MEASURES.items():
+        if name in chosen:
+            measure(contenders, args.rounds)
 
 
 if __name__ == "__main__":

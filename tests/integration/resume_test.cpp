@@ -140,11 +140,10 @@ TEST(Resume, TheFirstFormatStillOpens) {
 }
 
 TEST(Resume, TheSecondFormatStillOpens) {
+  const char* fixture = DDPLAUNCH_SOURCE_DIR "/tests/fixtures/checkpoint-v2";
   for (const auto& [ranks, mode] : {std::pair(1, "whole"), {2, "both"}}) {
-    expect_ending(launch(scenario(ranks, {"divided_training",
-                                          DDPLAUNCH_SOURCE_DIR "/tests/fixtures/checkpoint-v2",
-                                          mode, "3", "read"})),
-                  0, {"after step 2", "output 7.58204092 scale 131072.00000000"});
+    expect_ending(launch(scenario(ranks, {"divided_training", fixture, mode, "3", "read"})), 0,
+                  {"after step 2", "output 7.58204092 scale 131072.00000000"});
   }
 }
 

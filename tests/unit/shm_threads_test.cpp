@@ -42,8 +42,9 @@ void exchange_as_rank(ShmExchange& exchange) {
 [[noreturn]] void stand_in_for_ranks(const std::string& address, int line) {
   std::vector<ShmSegment> present;
   present.reserve(kThreadRanks);
-  for (int rank = 0; rank < kThreadRanks; ++rank)
+  for (int rank = 0; rank < kThreadRanks; ++rank) {
     present.push_back(ShmSegment::open(address, 1, rank));
+  }
   char byte = 0;
   _exit(write(line, &byte, 1) == 1 && read(line, &byte, 1) == 0 ? 0 : 1);
 }

@@ -146,8 +146,9 @@ at::Tensor own_piece(const Group& group, const at::Tensor& whole) {
 
 at::Tensor as_sent(const at::Tensor& gradient, bool in_bfloat16) {
   at::Tensor sent = gradient.is_sparse() ? gradient.to_dense() : gradient;
-  if (in_bfloat16 && sent.is_floating_point() && sent.element_size() > 2)
+  if (in_bfloat16 && sent.is_floating_point() && sent.element_size() > 2) {
     sent = sent.to(at::kBFloat16);
+  }
   return sent.is_conj() || sent.is_neg() ? sent.clone(at::MemoryFormat::Contiguous)
                                          : sent.contiguous();
 }

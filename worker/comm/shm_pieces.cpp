@@ -61,7 +61,8 @@ void copy_span(std::byte* to, const std::byte* from, std::size_t bytes) {
 template <class Value>
 void add_values(std::byte* sum, const std::byte* left, const std::byte* right, std::size_t bytes) {
   const auto* first = reinterpret_cast<const Value*>(left);
-  std::transform(first, first + bytes / sizeof(Value), reinterpret_cast<const Value*>(right),
+  const std::size_t count = bytes / sizeof(Value);
+  std::transform(first, first + count, reinterpret_cast<const Value*>(right),
                  reinterpret_cast<Value*>(sum), std::plus<Value>());
 }
 

@@ -23,8 +23,9 @@ struct PiecedTensor {
     for (const auto& [start, piece] : pieces) {
       const std::int64_t from = std::max(first, start);
       const std::int64_t to = std::min(first + flat.numel(), start + piece.shape[0]);
-      if (from < to)
+      if (from < to) {
         piece.part(from - start, to - from).fill(flat.narrow(0, from - first, to - from));
+      }
     }
   }
 

@@ -33,8 +33,9 @@ void walk_graph(const at::Tensor& loss, Visit visit) {
     for (const auto& edge : node->next_edges()) {
       const Turn* next = reach(edge.function.get());
       // Such a node has an edge for each of a block's weights, used or not.
-      if (next != nullptr && next->fronts_leaves())
+      if (next != nullptr && next->fronts_leaves()) {
         reach(next->next_edge(edge.input_nr).function.get());
+      }
     }
   }
 }

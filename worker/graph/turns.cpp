@@ -15,7 +15,7 @@ std::int64_t Turn::draw_number() {
 
 Turns::Turns(const std::vector<Turn*>& found) : order_(found) {
   for (const Turn* turn : found) {
-    if (Turn* partner = turn->partner()) order_.push_back(partner);
+    if (turn->partner() != nullptr) order_.push_back(turn->partner());
   }
   std::ranges::sort(order_, std::greater(), &Turn::number_);
   order_.erase(std::ranges::unique(order_).begin(), order_.end());
@@ -28,8 +28,9 @@ Turns::~Turns() {
 
 std::int64_t Turns::digest() const {
   std::uint64_t digest = 0;
-  for (const Turn* turn : order_)
+  for (const Turn* turn : order_) {
     digest = digest * 1'000'003 + static_cast<std::uint64_t>(turn->number_);
+  }
   return static_cast<std::int64_t>(digest % ((std::uint64_t{1} << 40U) - 87));
 }
 

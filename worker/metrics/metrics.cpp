@@ -1,6 +1,7 @@
 #include "worker/metrics/metrics.h"
 
 #include <ATen/ATen.h>
+#include <fmt/ranges.h>
 #include <unistd.h>
 
 #include <cstdio>
@@ -41,9 +42,8 @@ void Metrics::log(std::string_view name, const at::Tensor& value) {
     throw Error("ctx.log got {} values for '{}'. Reduce them to one, with mean().", value.numel(),
                 name);
   }
-  if (std::ranges::any_of(left_out_,
-                          [&](const at::Tensor& loss) { return value.is_alias_of(loss); }))
-    return;
+  const auto is_logged = [&](const at::Tensor& loss) { return value.is_alias_of(loss); };
+  if (std::ranges::any_of(left_out_, is_logged)) return;
   if (value.is_cpu()) {
     log(name, value.item<double>());
     return;

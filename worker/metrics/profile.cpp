@@ -53,7 +53,8 @@ class Timeline {
   std::string place(std::uint64_t row) {
     return fmt::format(
         R"("pid":{},"tid":{})", rank_ + 1,
-        numbers_.try_emplace(row, (rank_ + 1) * 100'000 + numbers_.size()).first->second);
+        numbers_.try_emplace(row, static_cast<std::size_t>(rank_ + 1) * 100'000 + numbers_.size())
+            .first->second);
   }
 
   void label(const char* kind, std::uint64_t row, const std::string& name) {
@@ -73,8 +74,9 @@ class Timeline {
 
 Profile::Profile(const Group& group, const Settings& settings)
     : group_(group), wanted_(settings.profile) {
-  if (wanted_)
+  if (wanted_) {
     directory_ = std::filesystem::absolute(settings.log_dir.empty() ? "." : settings.log_dir);
+  }
 }
 
 void Profile::on_step(std::int64_t step) {

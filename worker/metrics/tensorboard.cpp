@@ -8,8 +8,14 @@ namespace ddplaunch::tensorboard {
 namespace {
 
 // The numbers of the fields in TensorBoard's event.proto and summary.proto.
-enum EventField : std::uint8_t { kTime = 1, kStep, kFileVersion, kSummary = 5, kSessionLog = 7 };
-enum ValueField : std::uint8_t { kTag = 1, kSimpleValue };
+enum EventField : std::uint8_t {
+  kTime = 1,
+  kStep = 2,
+  kFileVersion = 3,
+  kSummary = 5,
+  kSessionLog = 7
+};
+enum ValueField : std::uint8_t { kTag = 1, kSimpleValue = 2 };
 constexpr unsigned kValueOfSummary = 1;
 constexpr unsigned kStatusOfSessionLog = 1;
 constexpr std::uint64_t kSessionStart = 1;

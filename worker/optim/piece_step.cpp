@@ -69,7 +69,7 @@ void PieceStep::gather() const {
       sizes.push_back(next->whole.numel());
       bytes += next->whole.nbytes();
     }
-    Gathering gathering =
+    const Gathering gathering =
         start_all_gather(split_[0].division->group, "an optimizer's all_gather", pieces, sizes);
     std::exchange(finish_previous, [gathering, wholes] { gathering(wholes); })();
   }

@@ -26,6 +26,32 @@ at::Tensor root_at(Turn& turn) {
   return root;
 }
 
+void add_coupling_roots(const Turns& turns, std::vector<at::Tensor>& roots) {
+  for (Turn* turn : turns.all()) {
+    if (turn->couples_ranks()) roots.push_back(root_at(*turn));
+  }
+}
+
+// A scale beyond half's range is to overflow, and not to throw.
+at::Tensor seed_for(const at::Tensor& loss, double factor) {
+  if (loss.scalar_type() != at::kHalf) return at::full(loss.sizes(), factor, loss.options());
+  return at::full(loss.sizes(), factor, loss.options().dtype(at::kFloat)).to(at::kHalf);
+}
+
+// Their gradients stay on this rank. Under a loss scale, each gets a hook that takes it out again.
+void prepare_local_leaves(const std::vector<at::Tensor>& leaves, double loss_scale,
+                          std::vector<unsigned>& hooks) {
+  for (const at::Tensor& leaf : leaves) {
+    UnreducedGradients::instance().note(
+        leaf, fmt::format("a tensor of shape {} that is in no replica", leaf.sizes().vec()),
+        LocalBecause::kNotReplicated);
+    if (loss_scale == 1) continue;
+    hooks.push_back(leaf.register_hook([loss_scale](const at::Tensor& gradient) {
+      return gradient.defined() ? gradient / loss_scale : gradient;
+    }));
+  }
+}
+
 }  // namespace
 
 void BackwardPass::run(std::vector<at::Tensor> unreached) {
@@ -38,11 +64,7 @@ void BackwardPass::run(std::vector<at::Tensor> unreached) {
   const bool has_leaves = !replicated_leaves.empty() || !other_leaves.empty();
   // With weight 0 the loss's graph is not run, since 0 times NaN is NaN. But what this rank has
   // added to a batch's statistics still bears on the other ranks' losses.
-  if (options.weight == 0 && call_weight > 0 && has_leaves) {
-    for (Turn* turn : turns.all()) {
-      if (turn->couples_ranks()) roots.push_back(root_at(*turn));
-    }
-  }
+  if (options.weight == 0 && call_weight > 0 && has_leaves) add_coupling_roots(turns, roots);
   std::vector<at::Tensor> seeds;
   seeds.reserve(roots.size() + 1);
   for (const at::Tensor& root : roots) seeds.push_back(zeros_for(root.sizes(), root.options()));
@@ -55,13 +77,8 @@ void BackwardPass::run(std::vector<at::Tensor> unreached) {
       first == roles.end() || call_weight == 0 || has_turns() ? 1 : first->factor.value_or(1);
   if (options.weight > 0 && has_leaves) {
     const double own_part = static_cast<double>(options.weight) / static_cast<double>(call_weight);
-    const double seed = own_part * common * loss_scale;
     roots.push_back(loss);
-    // A scale beyond half's range is to overflow, and not to throw.
-    seeds.push_back(
-        loss.scalar_type() == at::kHalf
-            ? at::full(loss.sizes(), seed, loss.options().dtype(at::kFloat)).to(at::kHalf)
-            : at::full(loss.sizes(), seed, loss.options()));
+    seeds.push_back(seed_for(loss, own_part * common * loss_scale));
   }
 
   for (const Role& role : roles) {
@@ -76,16 +93,7 @@ void BackwardPass::run(std::vector<at::Tensor> unreached) {
       other_leaves[index].remove_hook(unscalers[index]);
     }
   });
-  for (const at::Tensor& leaf : other_leaves) {
-    if (call_weight == 0) break;
-    UnreducedGradients::instance().note(
-        leaf, fmt::format("a tensor of shape {} that is in no replica", leaf.sizes().vec()),
-        LocalBecause::kNotReplicated);
-    if (loss_scale == 1) continue;
-    unscalers.push_back(leaf.register_hook([this](const at::Tensor& gradient) {
-      return gradient.defined() ? gradient / loss_scale : gradient;
-    }));
-  }
+  if (call_weight > 0) prepare_local_leaves(other_leaves, loss_scale, unscalers);
 
   // The trainer's autocast scope may reach this far, but backward follows forward's dtypes.
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);

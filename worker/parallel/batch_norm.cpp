@@ -37,9 +37,7 @@ class NormalizeBackward final : public Turn {
     weight_.reset_data();
   }
 
- private:
-  at::Tensor no_sums() const { return batch_.mean.new_zeros({2, batch_.mean.numel()}); }
-
+ protected:
   variable_list apply(variable_list&& gradients) override {
     if (at::GradMode::is_enabled()) {
       throw Error("SyncBatchNorm has no second derivative. Use LayerNorm or GroupNorm there.");
@@ -50,6 +48,9 @@ class NormalizeBackward final : public Turn {
     turns()->take(*this, [&] { results = differentiate(gradients[0]); });
     return results;
   }
+
+ private:
+  at::Tensor no_sums() const { return batch_.mean.new_zeros({2, batch_.mean.numel()}); }
 
   variable_list differentiate(const at::Tensor& of_output) const {
     const at::Tensor input = input_.unpack();

@@ -33,8 +33,9 @@ std::string checksums_of(const std::vector<const Parameter*>& parameters, c10::D
   auto* sum = all.mutable_data_ptr<int>();
   for (const Parameter* parameter : parameters) {
     const Division* division = parameter->division();
-    if (division != nullptr)
+    if (division != nullptr) {
       *sum ^= static_cast<int>(std::hash<float>()(static_cast<float>(division->latest_rate)));
+    }
     ++sum;
   }
   return {static_cast<const char*>(all.const_data_ptr()), all.nbytes()};

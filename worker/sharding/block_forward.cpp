@@ -51,12 +51,13 @@ class ReduceBlock final : public BlockTurn {
   bool fronts_leaves() const override { return true; }
   void sit_out() override { reduce(variable_list(num_inputs())); }
 
- private:
+ protected:
   variable_list apply(variable_list&& gradients) override {
     take([&] { reduce(std::move(gradients)); });
     return variable_list(num_outputs());  // To return the pieces would be to wait for them.
   }
 
+ private:
   at::Tensor zeros_for(std::size_t index) const {
     return at::zeros({}, block_->shards()[index].options()).expand(block_->shape(index));
   }
@@ -75,8 +76,8 @@ class ReduceBlock final : public BlockTurn {
       in_bfloat16 = delivery->second.in_bfloat16;
     }
     traffic_.reduce([&] {
-      Reduction reduction = start_reduce_scatter(block_->group(), name() + "'s reduce_scatter",
-                                                 std::move(wholes), in_bfloat16);
+      const Reduction reduction = start_reduce_scatter(
+          block_->group(), name() + "'s reduce_scatter", std::move(wholes), in_bfloat16);
       return [reduction, receivers] {
         const variable_list pieces = reduction();
         for (std::size_t index = 0; index < pieces.size(); ++index) {
@@ -113,12 +114,13 @@ class OpenBlock final : public BlockTurn {
     traffic_.open(block_, reduce_, next);
   }
 
- private:
+ protected:
   variable_list apply(variable_list&& gradients) override {
     take([&] { sit_out(); });
     return std::move(gradients);
   }
 
+ private:
   NodePtr reduce_;
 };
 

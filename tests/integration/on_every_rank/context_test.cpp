@@ -5,7 +5,9 @@ namespace {
 TEST(Context, KnowsItsPlace) {
   const auto ranks = torch::stack(ctx().all_gather(torch::tensor(ctx().rank())));
   EXPECT_TRUE(near(ranks, torch::arange(ctx().world_size()), 0));
-  EXPECT_EQ(ctx().local_rank(), ctx().rank() % std::stoi(std::getenv("LOCAL_WORLD_SIZE")));
+  const char* on_this_node = std::getenv("LOCAL_WORLD_SIZE");
+  ASSERT_NE(on_this_node, nullptr);
+  EXPECT_EQ(ctx().local_rank(), ctx().rank() % std::stoi(on_this_node));
   EXPECT_EQ(ctx().sum(ctx().is_main()), 1);
   EXPECT_TRUE(ctx().device().is_cpu() || ctx().device().index() == ctx().local_rank());
 }

@@ -34,7 +34,7 @@ struct NestedImpl : torch::nn::SequentialImpl {
 TORCH_MODULE(Nested);
 
 template <class Block>
-void add_block(torch::nn::Sequential& net, Mode mode, Block block) {
+void add_block(torch::nn::Sequential& net, Mode mode, const Block& block) {
   if (shards(mode)) {
     net->push_back(ddplaunch::Sharded(ctx(), block));
   } else {
@@ -52,7 +52,7 @@ inline torch::nn::Sequential three_blocks(Mode mode) {
 
 // Collective. The values of a parameter or its gradient, which may be in pieces.
 inline torch::Tensor joined(const torch::Tensor& own, const torch::Tensor& like) {
-  const auto values = own.detach().clone();
+  auto values = own.detach().clone();
   if (!ctx().any(values.sizes() != like.sizes())) return values;
   return torch::cat(ctx().all_gather(values)).view(like.sizes());
 }

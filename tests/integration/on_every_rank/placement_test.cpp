@@ -134,8 +134,9 @@ TEST_F(Placement, OfShardedBlocksOnlyTheShardIsPlacedSavedOrLoaded) {
   EXPECT_EQ(added(&sim::Ledger::peak_bytes), 0);
   ctx().replicate(net);
   std::int64_t shard_bytes = 0;
-  for (const auto& piece : net->parameters())
+  for (const auto& piece : net->parameters()) {
     shard_bytes += static_cast<std::int64_t>(piece.nbytes());
+  }
   EXPECT_EQ(ctx().sum(shard_bytes), 16 * kBlockBytes);
   EXPECT_EQ(added(&sim::Ledger::uploaded_bytes), shard_bytes);
   EXPECT_EQ(added(&sim::Ledger::peak_bytes), shard_bytes);
@@ -157,7 +158,7 @@ TEST_F(FourDevices, PeaksUnderTwoFifthsOfAWholeReplica) {
   ctx().replicate(net);
   take_steps(net);
   // Parameters, gradients and two moments, with none of what a whole replica needs besides.
-  const double part = static_cast<double>(added(&sim::Ledger::peak_bytes)) / (4 * 16 * kBlockBytes);
+  const double part = static_cast<double>(added(&sim::Ledger::peak_bytes)) / (kBlockBytes * 4 * 16);
   std::cout << "the peak is " << part << " of a whole replica\n";
   EXPECT_LT(part, 0.4);
 }

@@ -41,8 +41,9 @@ TEST(Sharded, BlocksInAnyOrderTwiceAndWithEvaluationBetween) {
       EXPECT_TRUE(near(run(twins.net, all, {0, 1}), run(twins.alone, all, {0, 1}), 1e-10));
     }
     if (order.size() == 5) {
-      for (const auto& net : {twins.net, twins.alone})
+      for (const auto& net : {twins.net, twins.alone}) {
         torch::optim::SGD(net->parameters(), 0.1).step();
+      }
     } else {
       twins.expect_same_gradients();
     }

@@ -60,7 +60,7 @@ SCENARIO(log_across_a_restart) {
     ctx.log("attempt", number);
     ctx.log("rank", ctx.rank());
     for (const char* name : {"val/größe \"{}\" $(x)", "two\nlines", "\xff"}) ctx.log(name, NAN);
-    ctx.log("far", -INFINITY);
+    ctx.log("far", -HUGE_VAL);
     ctx.step();
     if (ctx.steps() == 6 && number == 0) return 1;
   }

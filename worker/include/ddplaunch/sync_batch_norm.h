@@ -13,6 +13,7 @@ class DDPLAUNCH_API SyncBatchNormImpl : public torch::nn::BatchNormImplBase<1, S
  public:
   SyncBatchNormImpl(Context& ctx, const torch::nn::BatchNormOptions& batch_norm_options);
 
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): no forward is virtual.
   torch::Tensor forward(const torch::Tensor& input);
   void pretty_print(std::ostream& stream) const override;
 
