@@ -2,13 +2,10 @@
 
 #include <array>
 #include <boost/describe/enum.hpp>
-#include <boost/json/serialize.hpp>
 #include <boost/json/value_from.hpp>
-#include <boost/json/value_to.hpp>
-#include <boost/mp11/algorithm.hpp>
 
 #include "proto/described.h"
-#include "proto/json.h"
+#include "proto/lines.h"
 
 namespace ddplaunch::proto {
 
@@ -44,30 +41,15 @@ constexpr std::array<std::string_view, std::variant_size_v<ClusterMessage>> kClu
 }  // namespace
 
 std::string encode_for_cluster(const ClusterMessage& message) {
-  return std::visit(
-      [&](const auto& typed) {
-        return json::serialize(json::object{{"version", kVersion},
-                                            {"type", kClusterTypes.at(message.index())},
-                                            {"body", json::value_from(typed)}}) +
-               '\n';
-      },
-      message);
+  const auto body = std::visit([](const auto& typed) { return json::value_from(typed); }, message);
+  return line_of({{"type", kClusterTypes.at(message.index())}, {"body", body}});
 }
 
 std::optional<ClusterMessage> decode_from_cluster(std::string_view line) {
-  try {
-    const json::value fields = parse_json(line);
-    const auto* type =
-        std::ranges::find(kClusterTypes, std::string_view(fields.at("type").as_string()));
-    if (fields.at("version") != kVersion || type == kClusterTypes.end()) return std::nullopt;
-    return boost::mp11::mp_with_index<kClusterTypes.size()>(
-        type - kClusterTypes.begin(), [&](auto index) {
-          using Type = std::variant_alternative_t<index, ClusterMessage>;
-          return ClusterMessage(json::value_to<Type>(fields.at("body")));
-        });
-  } catch (const boost::system::system_error&) {
-    return std::nullopt;
-  }
+  return read_typed_line<ClusterMessage>(
+      line, kClusterTypes, [](std::size_t type, const json::value& fields) {
+        return read_alternative<ClusterMessage>(type, fields.at("body"));
+      });
 }
 
 }  // namespace ddplaunch::proto

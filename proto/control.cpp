@@ -1,14 +1,11 @@
 #include "proto/control.h"
 
-#include <algorithm>
 #include <array>
 #include <boost/describe/class.hpp>
-#include <boost/json/serialize.hpp>
 #include <boost/json/value_from.hpp>
-#include <boost/json/value_to.hpp>
 
 #include "proto/described.h"
-#include "proto/json.h"
+#include "proto/lines.h"
 
 namespace ddplaunch::proto {
 
@@ -23,20 +20,9 @@ namespace {
 constexpr std::array<std::string_view, 7> kRequests{"status", "logs", "follow_logs", "stacks",
                                                     "stop",   "wait", "save"};
 
-std::string line_of(json::object fields) {
-  fields["version"] = kVersion;
-  return json::serialize(fields) + '\n';
-}
-
 template <class Answer>
 std::optional<Answer> decode_answer(std::string_view line) {
-  try {
-    const json::value fields = parse_json(line);
-    if (fields.at("version") != kVersion) return std::nullopt;
-    return json::value_to<Answer>(fields);
-  } catch (const boost::system::system_error&) {
-    return std::nullopt;
-  }
+  return read_line<Answer>(line, [](const auto& fields) { return json::value_to<Answer>(fields); });
 }
 
 }  // namespace
@@ -47,15 +33,9 @@ std::string encode_request(Request request) {
 
 std::optional<Request> decode_request(std::string_view line) {
   if (line.size() > kMaxRequestBytes) return std::nullopt;
-  try {
-    const json::value fields = parse_json(line);
-    const auto* type =
-        std::ranges::find(kRequests, std::string_view(fields.at("type").as_string()));
-    if (fields.at("version") != kVersion || type == kRequests.end()) return std::nullopt;
-    return static_cast<Request>(type - kRequests.begin());
-  } catch (const boost::system::system_error&) {
-    return std::nullopt;
-  }
+  return read_typed_line<Request>(line, kRequests, [](std::size_t type, const auto& /*fields*/) {
+    return static_cast<Request>(type);
+  });
 }
 
 std::string encode_refusal(std::string_view reason) {

@@ -1,14 +1,11 @@
 #include "proto/messages.h"
 
 #include <boost/describe/class.hpp>
-#include <boost/json/serialize.hpp>
 #include <boost/json/value_from.hpp>
-#include <boost/json/value_to.hpp>
-#include <boost/mp11/algorithm.hpp>
 #include <sstream>
 
 #include "proto/described.h"
-#include "proto/json.h"
+#include "proto/lines.h"
 
 namespace ddplaunch::proto {
 
@@ -36,22 +33,12 @@ std::string encode(Message message) {
     failure->stack = failure->stack.substr(0, kMaxMessageBytes);
   }
   json::value line = std::visit([](const auto& typed) { return json::value_from(typed); }, message);
-  line.as_object()["version"] = kVersion;
   line.as_object()["type"] = kTypes.at(message.index());
-  return json::serialize(line) + '\n';
+  return line_of(line.as_object());
 }
 
 std::optional<Message> decode(std::string_view line) {
-  try {
-    const json::value fields = parse_json(line);
-    const auto* type = std::ranges::find(kTypes, std::string_view(fields.at("type").as_string()));
-    if (fields.at("version") != kVersion || type == kTypes.end()) return std::nullopt;
-    return boost::mp11::mp_with_index<kTypes.size()>(type - kTypes.begin(), [&](auto index) {
-      return Message(json::value_to<std::variant_alternative_t<index, Message>>(fields));
-    });
-  } catch (const boost::system::system_error&) {
-    return std::nullopt;
-  }
+  return read_typed_line<Message>(line, kTypes, read_alternative<Message>);
 }
 
 std::vector<Message> decode_lines(const std::string& lines) {

@@ -102,15 +102,10 @@ Objects areas_for(const Topology& topology, NumaBinding binding, hwloc_obj_t nod
 }  // namespace
 
 NumaBinding parse_numa_binding(std::string_view text, std::string_view source) {
-  std::string mode = normalized(text);
+  std::string mode(text);
   std::ranges::replace(mode, '_', '-');
-  if (mode == "node") return NumaBinding::kNode;
-  if (mode == "socket") return NumaBinding::kSocket;
-  if (mode == "exclusive") return NumaBinding::kExclusive;
-  if (mode == "core-complex") return NumaBinding::kCoreComplex;
-  throw Error(kExitUsage,
-              "{} is '{}', but it must be one of: node, socket, exclusive, core-complex.", source,
-              text);
+  return static_cast<NumaBinding>(
+      parse_choice(mode, source, {"node", "socket", "exclusive", "core-complex"}));
 }
 
 std::vector<std::vector<int>> bind_ranks(NumaBinding binding,

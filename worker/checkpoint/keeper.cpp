@@ -2,12 +2,12 @@
 
 #include <fcntl.h>
 
-#include <random>
 #include <utility>
 
 #include "common/disk_file.h"
 #include "common/environment.h"
 #include "common/files.h"
+#include "common/random_word.h"
 #include "common/log.h"
 
 namespace ddplaunch {
@@ -70,8 +70,7 @@ void Keeper::take_lock() {
         "cannot lock {}: {}. If another job starts there, this one will fail at its next save.",
         directory_.string(), errno_text()));
   }
-  std::random_device random;
-  token_ = fmt::format("{:08x}{:08x}", random(), random());
+  token_ = random_word();
   const std::string text = fmt::format("{} (process {} on {})", token_, getpid(), host_name());
   if (pwrite(lock_.get(), text.data(), text.size(), 0) != std::ssize(text) ||
       ftruncate(lock_.get(), std::ssize(text)) != 0 || fsync(lock_.get()) != 0) {

@@ -3,9 +3,9 @@
 #include <fmt/ranges.h>
 
 #include <numeric>
-#include <random>
 #include <thread>
 
+#include "common/random_word.h"
 #include "common/error.h"
 
 namespace ddplaunch {
@@ -14,8 +14,7 @@ namespace ddplaunch {
 // from a live one's, so it goes on answering until every rank has used the prefix.
 std::string agree_on_fresh_prefix(c10d::Store& store, const RankInfo& info,
                                   std::chrono::milliseconds timeout) {
-  std::random_device random;
-  std::string word = fmt::format("{:08x}{:08x}", random(), random());
+  std::string word = random_word();
   if (info.rank != 0) {
     store.set(fmt::format("word/{}", info.rank), word);
     std::string prefix = store.get_to_str("answer/" + word);

@@ -3,7 +3,6 @@
 #include <ATen/ATen.h>
 
 #include <algorithm>
-#include <cstring>
 #include <optional>
 #include <span>
 #include <utility>
@@ -16,6 +15,7 @@
 namespace ddplaunch {
 namespace {
 
+using shm::copy_bytes;
 using Bytes = std::span<std::byte>;
 using Tensors = std::vector<at::Tensor>;
 
@@ -34,10 +34,6 @@ bool is_one_plain_tensor(const Tensors& tensors) {
 
 Bytes bytes_of(const at::Tensor& tensor) {
   return {static_cast<std::byte*>(tensor.data_ptr()), tensor.nbytes()};
-}
-
-void copy_bytes(std::byte* to, const std::byte* from, std::size_t bytes) {
-  if (bytes > 0) std::memcpy(to, from, bytes);  // An empty tensor's pointer is null.
 }
 
 // Visits at least one piece, so that ranks that disagree about an empty tensor still find out.

@@ -2,7 +2,6 @@
 
 #include <ATen/Dispatch.h>
 
-#include <cstring>
 #include <functional>
 #include <span>
 
@@ -54,10 +53,6 @@ void in_rounds(const ShmCall& call, const std::vector<Array>& arrays, c10::Scala
   pass(round);
 }
 
-void copy_span(std::byte* to, const std::byte* from, std::size_t bytes) {
-  if (bytes > 0 && to != from) std::memcpy(to, from, bytes);
-}
-
 template <class Value>
 void add_values(std::byte* sum, const std::byte* left, const std::byte* right, std::size_t bytes) {
   const auto* first = reinterpret_cast<const Value*>(left);
@@ -88,7 +83,7 @@ void reduce_round(const ShmCall& call, const Round& round, c10::ScalarType dtype
     for (int rank = 0; rank < ranks; ++rank) {
       if (rank == own) continue;
       const auto theirs = stretch.in_whole(rank, ranks);
-      copy_span(exchange.outbox() + slot(own, rank) + stretch.place, theirs.data(), theirs.size());
+      copy_bytes(exchange.outbox() + slot(own, rank) + stretch.place, theirs.data(), theirs.size());
     }
   }
   call.meet();
@@ -99,7 +94,7 @@ void reduce_round(const ShmCall& call, const Round& round, c10::ScalarType dtype
       return rank == own ? mine.data() : exchange.inbox(rank) + slot(rank, own) + stretch.place;
     };
     std::byte* sum = place_of_sum(stretch);
-    if (ranks == 1) copy_span(sum, mine.data(), mine.size());
+    if (ranks == 1) copy_bytes(sum, mine.data(), mine.size());
     for (int rank = 1; rank < ranks; ++rank) {
       add(sum, rank == 1 ? term(0) : sum, term(rank), mine.size());
     }
@@ -115,15 +110,15 @@ void gather_round(const ShmCall& call, const Round& round, Place place_of_values
   for (const Stretch& stretch : round) {
     const auto mine = stretch.in_whole(own, ranks);
     if (mine.empty()) continue;
-    copy_span(mine.data(), place_of_values(stretch), mine.size());
-    copy_span(exchange.outbox() + stretch.place, place_of_values(stretch), mine.size());
+    copy_bytes(mine.data(), place_of_values(stretch), mine.size());
+    copy_bytes(exchange.outbox() + stretch.place, place_of_values(stretch), mine.size());
   }
   call.meet();
   for (const Stretch& stretch : round) {
     for (int rank = 0; rank < ranks; ++rank) {
       if (rank == own) continue;
       const auto theirs = stretch.in_whole(rank, ranks);
-      copy_span(theirs.data(), exchange.inbox(rank) + stretch.place, theirs.size());
+      copy_bytes(theirs.data(), exchange.inbox(rank) + stretch.place, theirs.size());
     }
   }
 }

@@ -4,12 +4,17 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <vector>
 
 #include "worker/comm/shm_exchange.h"
 
 // Collectives of many arrays at once, straight from and to where they lie.
 namespace ddplaunch::shm {
+
+inline void copy_bytes(std::byte* to, const std::byte* from, std::size_t bytes) {
+  if (bytes > 0 && to != from) std::memcpy(to, from, bytes);  // An empty tensor's pointer is null.
+}
 
 struct Array {
   std::byte* whole;

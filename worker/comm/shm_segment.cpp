@@ -4,10 +4,10 @@
 #include <sys/mman.h>
 
 #include <filesystem>
-#include <random>
 #include <sstream>
 #include <utility>
 
+#include "common/random_word.h"
 #include "common/error.h"
 
 namespace ddplaunch {
@@ -26,8 +26,7 @@ struct flock presence_lock(int rank) {
 }  // namespace
 
 ShmSegment ShmSegment::create(std::size_t bytes, int rank) {
-  std::random_device random;
-  std::string name = fmt::format("ddplaunch-{:08x}{:08x}", random(), random());
+  std::string name = "ddplaunch-" + random_word();
   FileDescriptor file(memfd_create(name.c_str(), MFD_CLOEXEC));
   if (!file || ftruncate(file.get(), static_cast<off_t>(bytes)) != 0) {
     throw Error("cannot create {} bytes of shared memory: {}", bytes, errno_text());

@@ -2,7 +2,6 @@
 #include <ddplaunch/weights.h>
 
 #include <optional>
-#include <random>
 #include <set>
 
 #include "common/disk_file.h"
@@ -10,6 +9,7 @@
 #include "worker/comm/pieces.h"
 #include "worker/formats/safetensors_file.h"
 #include "worker/graph/model.h"
+#include "common/random_word.h"
 #include "worker/sharding/division.h"
 
 namespace ddplaunch {
@@ -84,7 +84,7 @@ void export_weights(detail::ModuleRef module, const std::filesystem::path& path)
   const SafetensorsPlan plan = weights.plan();
   // Several ranks may be doing this at once.
   const std::filesystem::path draft =
-      fmt::format("{}.{:08x}.part", path.string(), std::random_device()());
+      fmt::format("{}.{}.part", path.string(), random_word());
   const std::filesystem::path folder = path.has_parent_path() ? path.parent_path() : ".";
   std::error_code error;
   weights.on_disk([&] { create_directories(folder, error); });
