@@ -7,8 +7,8 @@
 #include "common/disk_file.h"
 #include "common/environment.h"
 #include "common/files.h"
-#include "common/random_word.h"
 #include "common/log.h"
+#include "common/random_word.h"
 
 namespace ddplaunch {
 namespace {

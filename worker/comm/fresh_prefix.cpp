@@ -5,8 +5,8 @@
 #include <numeric>
 #include <thread>
 
-#include "common/random_word.h"
 #include "common/error.h"
+#include "common/random_word.h"
 
 namespace ddplaunch {
 

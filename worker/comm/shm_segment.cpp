@@ -7,8 +7,8 @@
 #include <sstream>
 #include <utility>
 
-#include "common/random_word.h"
 #include "common/error.h"
+#include "common/random_word.h"
 
 namespace ddplaunch {
 namespace {

@@ -5,11 +5,11 @@
 #include <set>
 
 #include "common/disk_file.h"
+#include "common/random_word.h"
 #include "worker/comm/collectives.h"
 #include "worker/comm/pieces.h"
 #include "worker/formats/safetensors_file.h"
 #include "worker/graph/model.h"
-#include "common/random_word.h"
 #include "worker/sharding/division.h"
 
 namespace ddplaunch {
@@ -83,8 +83,7 @@ void export_weights(detail::ModuleRef module, const std::filesystem::path& path)
   const Export weights(module);
   const SafetensorsPlan plan = weights.plan();
   // Several ranks may be doing this at once.
-  const std::filesystem::path draft =
-      fmt::format("{}.{}.part", path.string(), random_word());
+  const std::filesystem::path draft = fmt::format("{}.{}.part", path.string(), random_word());
   const std::filesystem::path folder = path.has_parent_path() ? path.parent_path() : ".";
   std::error_code error;
   weights.on_disk([&] { create_directories(folder, error); });

@@ -12,7 +12,7 @@
 
 namespace {
 
-void write_through(volatile int* pointer) { *pointer = 1; }
+[[gnu::no_sanitize("undefined")]] void write_through(volatile int* pointer) { *pointer = 1; }
 
 // NOLINTNEXTLINE(misc-no-recursion)
 std::int64_t descend(std::int64_t depth) { return depth < 0 ? 0 : 1 + descend(depth + 1); }
