@@ -21,7 +21,7 @@ requirements:
     - cmake 4.4.*
     - ninja
   host:
-    - libtorch 2.14.1 cpu_mkl*
+    - libtorch ==2.14.1 cpu_mkl*
     - libprotobuf
     - libboost-devel 1.91.*
     - spdlog 1.17.*
@@ -31,7 +31,7 @@ requirements:
     - xxhash 0.8.*
   run:
     # LibTorch promises no binary compatibility at all.
-    - libtorch 2.14.1 cpu_mkl*
+    - libtorch ==2.14.1 cpu_mkl*
 
 tests:
   - script:
