@@ -24,4 +24,6 @@ gtest_discover_tests(unit_tests DISCOVERY_MODE PRE_TEST PROPERTIES LABELS unit T
 
 add_executable(runtime_tests with_libtorch/host_allocator_test.cpp with_libtorch/joined_pieces_test.cpp)
 target_link_libraries(runtime_tests PRIVATE ddplaunch_runtime GTest::gmock_main)
-gtest_discover_tests(runtime_tests DISCOVERY_MODE PRE_TEST PROPERTIES LABELS unit TIMEOUT 60)
+# CUDA's libraries take longer than the default 5 seconds to come from a cold disk.
+gtest_discover_tests(runtime_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 120
+  PROPERTIES LABELS unit TIMEOUT 60)
