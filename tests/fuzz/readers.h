@@ -8,6 +8,13 @@
 #include "worker/formats/pickled_tensors.h"
 #include "worker/formats/safetensors.h"
 
+inline unsigned __int128 size_of(const ddplaunch::safetensors::Field& field) {
+  unsigned __int128 values = 1;
+  for (const std::int64_t along : field.shape) values *= along;
+  if (field.dtype != nullptr) return values * field.dtype->bytes;
+  return values / 2 == field.bytes ? values / 2 : values * 3 / 4;  // Of 4 bits, or of 6.
+}
+
 // Gives any bytes to each reader of weights. One may refuse them with an Error. If it accepts them,
 // what it returns must be safe to read from, or this throws std::logic_error. It returns how many
 // tensors were accepted.
@@ -30,8 +37,7 @@ inline std::size_t try_every_reader(std::string_view bytes) {
         safetensors::parse_header(bytes.substr(safetensors::kLengthBytes, header), data.size());
     unsigned __int128 end = 0;
     for (const auto& field : fields) {
-      unsigned __int128 size = field.dtype->bytes;
-      for (const std::int64_t along : field.shape) size *= along;
+      const unsigned __int128 size = size_of(field);
       require(field.offset == end && field.bytes == size);
       end += size;
     }

@@ -11,7 +11,7 @@ from pathlib import Path
 from unittest import mock
 
 import torch
-from safetensors.torch import load_file, save_file, save_model
+from safetensors.torch import load_file, save, save_file, save_model
 from torch import Tensor, nn
 
 BUILD_DIR = Path(sys.argv.pop(1))
@@ -28,6 +28,10 @@ class Net(nn.Module):
         self.norm = nn.BatchNorm2d(4)
         self.head = self.embed.weight
         self.norm(torch.randn(3, 4, 2, 2))
+
+
+class Subclass(Tensor):
+    pass
 
 
 class Trap:
@@ -65,8 +69,8 @@ class PythonWeights(unittest.TestCase):
             back.state_dict(), self.net.state_dict(), rtol=0, atol=0, check_dtype=False
         )
 
-    def expect_refusal(self, path: Path, cause: str) -> None:
-        done = self.pass_on(path)
+    def expect_refusal(self, path: Path, cause: str, prefix: str = "") -> None:
+        done = self.pass_on(path, prefix)
         self.assertEqual(done.returncode, 1, done.stderr)
         self.assertIn(cause, done.stderr)
 
@@ -100,6 +104,7 @@ class PythonWeights(unittest.TestCase):
             (torch.float16, 2, False),
             (torch.bfloat16, 2, True),
             (torch.float8_e4m3fn, 2, True),
+            (torch.float8_e5m2fnuz, 2, True),
         ]:
             with self.subTest(dtype=dtype, protocol=protocol, zipped=zipped):
                 torch.save(
@@ -143,6 +148,47 @@ class PythonWeights(unittest.TestCase):
     def test_a_whole_pickled_module(self) -> None:
         torch.save(self.net, self.file)
         self.expect_back(self.file)
+
+    def test_tensors_with_attributes_or_of_a_subclass(self) -> None:
+        self.net.norm.running_mean = nn.Buffer(torch.randn(4))
+        self.net.norm.running_var = torch.rand(4).as_subclass(Subclass)
+        vars(self.net.conv.bias)["note"] = "no weight decay"
+        torch.save(self.net, self.file)
+        self.assertIn(b"_rebuild_from_type_v2", self.file.read_bytes())
+        self.net.norm.running_var = self.net.norm.running_var.as_subclass(Tensor)
+        self.expect_back(self.file)
+
+    def save_with_raw_tensors(self, raw: dict[str, tuple[str, list[int], bytes]]) -> None:
+        """Each is its dtype's name, its shape and its bytes. Not every safetensors has them all."""
+        stored = {
+            key: torch.tensor(list(data), dtype=torch.uint8) for key, (*_, data) in raw.items()
+        }
+        content = save(self.untied("model.") | stored)
+        length = int.from_bytes(content[:8], "little")
+        fields = json.loads(content[8 : 8 + length])
+        for key, (dtype, shape, _) in raw.items():
+            fields[key] |= {"dtype": dtype, "shape": shape}
+        header = json.dumps(fields).encode()
+        self.file.write_bytes(len(header).to_bytes(8, "little") + header + content[8 + length :])
+
+    def test_each_eight_bit_float_of_safetensors(self) -> None:
+        bits = torch.tensor([0x38, 0x41, 0x7E, 0x70], dtype=torch.uint8)
+        for name, dtype in [
+            ("F8_E4M3FNUZ", torch.float8_e4m3fnuz),
+            ("F8_E5M2FNUZ", torch.float8_e5m2fnuz),
+            ("F8_E8M0", torch.float8_e8m0fnu),
+        ]:
+            with self.subTest(name):
+                self.net.conv.bias = nn.Parameter(bits.view(dtype).float())
+                self.save_with_raw_tensors({"model.conv.bias": (name, [4], bytes(bits.tolist()))})
+                self.expect_back(self.file, "model.")
+
+    def test_values_of_under_eight_bits_matter_only_if_they_are_wanted(self) -> None:
+        packed = {"F4": b"12", "F6_E2M3": b"123", "F6_E3M2": b"123"}
+        self.save_with_raw_tensors({name: (name, [4], data) for name, data in packed.items()})
+        self.expect_back(self.file, "model.")
+        self.save_with_raw_tensors({"model.conv.bias": ("F4", [4], b"12")})
+        self.expect_refusal(self.file, "'model.conv.bias' has values of 4 or 6 bits", "model.")
 
     def test_no_code_in_a_file_is_run(self) -> None:
         sprung = self.folder / "sprung"

@@ -72,7 +72,10 @@ TEST(Safetensors, AHeaderThatLiesIsRefusedWithTheLie) {
   EXPECT_THAT(refusal("F32", "[4611686018427387905]", "[4, 8]"), HasSubstr("no tensor can have"));
   EXPECT_THAT(refusal("F32", "[-1, -1]", "[4, 8]"), HasSubstr("no tensor can have"));
   EXPECT_THAT(refusal("F32", "[]", "[-4, 0]"), HasSubstr("malformed"));
-  EXPECT_THAT(refusal("F4", "[8]", "[4, 8]"), HasSubstr("unknown dtype F4"));
+  EXPECT_THAT(refusal("F3", "[8]", "[4, 8]"), HasSubstr("unknown dtype F3"));
+  EXPECT_EQ(refusal("F4", "[8]", "[4, 8]"), "(nothing was thrown)");
+  EXPECT_THAT(refusal("F4", "[9]", "[4, 8]"), HasSubstr("no tensor can have"));
+  EXPECT_THAT(refusal("F6_E2M3", "[3, 4]", "[4, 8]"), HasSubstr("takes 9 bytes"));
 }
 
 TEST(Pickle, GivesATensorsPlaceAndExtent) {

@@ -51,15 +51,25 @@ class Walk {
     const Node& arguments = graph_[node.arguments];
     if (node.kind == Node::kDict || (node.kind == Node::kCall && node.text == "OrderedDict")) {
       visit_entries(node, name);
-    } else if (node.kind == Node::kCall && node.text.starts_with("_rebuild_tensor_v")) {
-      add_tensor(node, name);
-    } else if (node.kind == Node::kCall &&
-               (node.text.starts_with("_rebuild_parameter") || node.text == "restore_type_tag")) {
-      visit(graph_.item(arguments, 0), name);
-    } else if (node.kind == Node::kCall) {
+    } else if (node.kind == Node::kCall && node.text.starts_with("_rebuild_from_type")) {
+      // A tensor of a subclass, or one with attributes: (function, class, arguments, attributes).
+      visit_call(graph_.item(arguments, 0).text, graph_.item(arguments, 2), name);
+    } else if (node.kind == Node::kCall && !visit_call(node.text, arguments, name)) {
       visit(graph_[node.state], name);  // A module, whose attributes are a dict.
     }
     path_.pop_back();
+  }
+
+  // False if `function` neither makes a tensor nor wraps one.
+  bool visit_call(std::string_view function, const Node& arguments, const std::string& name) {
+    if (function.starts_with("_rebuild_tensor_v")) {
+      add_tensor(arguments, /*is_v3=*/function.ends_with('3'), name);
+    } else if (function.starts_with("_rebuild_parameter") || function == "restore_type_tag") {
+      visit(graph_.item(arguments, 0), name);
+    } else {
+      return false;
+    }
+    return true;
   }
 
   void visit_entries(const Node& dict, const std::string& name) {
@@ -93,10 +103,8 @@ class Walk {
     return node.kind == Node::kInteger ? node.integer : -1;
   }
 
-  void add_tensor(const Node& call, const std::string& name) {
-    const Node& arguments = graph_[call.arguments];
+  void add_tensor(const Node& arguments, bool is_v3, const std::string& name) {
     const Node& storage = graph_[graph_.item(arguments, kStorage).arguments];
-    const bool is_v3 = call.text.ends_with('3');
     PickledTensor tensor{
         .storage = key_of_storage(graph_, storage),
         .dtype = is_v3 ? find_dtype(&Dtype::in_python, graph_.item(arguments, kDtypeOfV3).text)

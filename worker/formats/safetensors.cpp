@@ -22,12 +22,29 @@ namespace json = boost::json;
 using Length = std::array<char, kLengthBytes>;
 static_assert(std::endian::native == std::endian::little, "as safetensors is");
 
+// 0 unless the dtype packs several values into a byte.
+std::uint64_t packed_bits_of(std::string_view dtype_name) {
+  if (dtype_name == "F4") return 4;
+  return dtype_name == "F6_E2M3" || dtype_name == "F6_E3M2" ? 6 : 0;
+}
+
+std::optional<std::uint64_t> packed_bytes_of(std::uint64_t bits,
+                                             std::span<const std::int64_t> shape) {
+  const auto values = bytes_of(*find_dtype(&Dtype::in_safetensors, "U8"), shape);
+  if (!values || *values % 8 * bits % 8 != 0) return std::nullopt;  // It must fill whole bytes.
+  return *values / 8 * bits + *values % 8 * bits / 8;
+}
+
 Field parse_field(std::string name, const json::value& facts) {
   const std::string_view dtype_name = facts.at("dtype").as_string();
   const Dtype* dtype = find_dtype(&Dtype::in_safetensors, dtype_name);
-  if (dtype == nullptr) throw Error("'{}' has the unknown dtype {:.20}.", name, dtype_name);
+  const std::uint64_t packed_bits = packed_bits_of(dtype_name);
+  if (dtype == nullptr && packed_bits == 0) {
+    throw Error("'{}' has the unknown dtype {:.20}.", name, dtype_name);
+  }
   auto shape = json::value_to<std::vector<std::int64_t>>(facts.at("shape"));
-  const auto bytes = bytes_of(*dtype, shape);
+  const auto bytes =
+      dtype != nullptr ? bytes_of(*dtype, shape) : packed_bytes_of(packed_bits, shape);
   if (!bytes) throw Error("'{}' has a shape that no tensor can have.", name);
   const auto [first, end] = json::value_to<std::array<std::uint64_t, 2>>(facts.at("data_offsets"));
   if (end < first || end - first != *bytes) {

@@ -17,7 +17,7 @@ inline constexpr std::size_t kMaxHeaderBytes = 100'000'000;  // As in the format
 
 struct Field {
   std::string name;
-  const Dtype* dtype = nullptr;
+  const Dtype* dtype = nullptr;  // Null for values of under 8 bits, which LibTorch cannot convert.
   std::vector<std::int64_t> shape;
   std::uint64_t offset = 0;  // From the end of the header.
   std::uint64_t bytes = 0;

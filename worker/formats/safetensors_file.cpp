@@ -44,6 +44,13 @@ StoredTensors open_safetensors(const std::filesystem::path& path) {
   StoredTensors tensors;
   for (auto& field : safetensors::parse_header(
            file.read_at(safetensors::kLengthBytes, header_bytes), file.size() - data_start)) {
+    if (field.dtype == nullptr) {
+      const auto refuse = [name = field.name](const at::Tensor& /*host*/) {
+        throw Error("'{}' has values of under 8 bits, which cannot be read.", name);
+      };
+      tensors[field.name] = {at::ScalarType::Undefined, std::move(field.shape), refuse};
+      continue;
+    }
     // Opened each time, as a checkpoint of many ranks has more files than a process may hold open.
     const auto fill = [path, start = data_start + field.offset, dtype = field.dtype](
                           std::int64_t first, const at::Tensor& host) {

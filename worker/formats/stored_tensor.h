@@ -14,7 +14,7 @@ namespace ddplaunch {
 
 // A tensor in a file, whose values are read only when they are asked for.
 struct StoredTensor {
-  at::ScalarType dtype;
+  at::ScalarType dtype;  // Undefined if LibTorch has none for its values.
   std::vector<std::int64_t> shape;
   // Takes a host tensor of that shape, with any dtype and strides.
   std::function<void(const at::Tensor& host)> fill;

@@ -57,6 +57,7 @@ class Fitting {
   }
 
   std::string advice() const {
+    if (is_quantized_) return "Use the model's weights from before they were quantized.";
     if (!copies.empty() || !misfits.empty()) {
       return misfits.empty() ? "Pass {.strict = false} to load the rest."
                              : "Build the module with the file's sizes.";
@@ -85,6 +86,11 @@ class Fitting {
     }
     for (const std::string& key : keys) {
       const StoredTensor& source = stored_.at(key);
+      if (source.dtype == at::ScalarType::Undefined) {
+        misfits.push_back(fmt::format("'{}' has values of 4 or 6 bits in the file", key));
+        is_quantized_ = true;
+        continue;
+      }
       // Integers in place of weights are quantized ones, which mean nothing without their scale.
       const bool converts =
           at::isComplexType(source.dtype) == own.is_complex() &&
@@ -114,6 +120,7 @@ class Fitting {
   const StoredTensors& stored_;
   std::vector<std::string> names_;
   std::vector<std::string> keys_;
+  bool is_quantized_ = false;
 };
 
 }  // namespace

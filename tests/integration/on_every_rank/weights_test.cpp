@@ -6,6 +6,7 @@
 #include "tests/integration/on_every_rank/twins.h"
 #include "tests/support/error_from.h"
 #include "tests/support/scratch_dir.h"
+#include "tests/support/source_file.h"
 
 namespace {
 
@@ -92,7 +93,7 @@ def __setstate__(self, state: Dict[str, Tensor]):
 }
 
 TEST_F(Weights, ComeFromACheckpointByTheTrackedName) {
-  const std::string best = DDPLAUNCH_SOURCE_DIR "/tests/fixtures/checkpoint-v1/best-1";
+  const std::string best = source_file("tests/fixtures/checkpoint-v1/best-1");
   const torch::nn::Sequential net(torch::nn::Linear(2, 2), torch::nn::BatchNorm1d(2));
   EXPECT_THAT(error_from([&] { load_weights(net, best); }),
               testing::HasSubstr(R"(Pass {.prefix = "model/"})"));
