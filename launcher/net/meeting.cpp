@@ -4,6 +4,7 @@
 #include <future>
 #include <utility>
 
+#include "common/environment.h"
 #include "common/units.h"
 #include "launcher/net/proof.h"
 #include "launcher/net/tasks.h"
@@ -42,6 +43,7 @@ class Meeting {
       if (is_done) co_return;
       const std::string place = format_endpoint(cluster_.address, cluster_.ports[0]);
       if (Clock::now() - start > cluster_.join_timeout) {
+        if (is_named_elsewhere_) throw not_our_address();
         throw Error(kExitHang,
                     "node 0 at {} was not found within {}: {}. Check that it was started, and the "
                     "address and any firewall, or raise --join-timeout.",
@@ -66,8 +68,15 @@ class Meeting {
     }
     const std::vector<std::string> addresses = lookup.get();
     obstacle_ = "that name has no address";  // Under Kubernetes, it gets one a little later.
+    is_named_elsewhere_ = false;
     if (addresses.empty()) co_return false;
     if (cluster_.node_rank.value_or(0) == 0 && try_to_lead(addresses, must_lead)) co_return true;
+    if (must_lead) {
+      // The name of a new pod stands for the old pod's address until the name servers catch up.
+      if (!find_variable(process_environment(), "KUBERNETES_SERVICE_HOST")) throw not_our_address();
+      is_named_elsewhere_ = true;
+      co_return false;
+    }
     for (const std::uint16_t port : cluster_.ports) {
       for (const std::string& address : addresses) {
         const bool has_joined =
@@ -94,12 +103,18 @@ class Meeting {
     }
     if (!must_lead) return false;
     if (is_port_taken_) throw busy_port();
-    throw Error(kExitUsage,
-                "this is node 0, but {} cannot listen on {}: {}. Give --node-rank 0 only to the "
-                "host with that address. If the others reach it through another, name its own with "
-                "--local-addr.",
-                join_.host, format_endpoint(addresses[0], cluster_.ports[0]),
-                listener.error.message());
+    obstacle_ =
+        fmt::format("this is node 0, but {} cannot listen on {}: {}", join_.host,
+                    format_endpoint(addresses[0], cluster_.ports[0]), listener.error.message());
+    return false;
+  }
+
+  Error not_our_address() const {
+    return Error(
+        kExitUsage,
+        "{}. Give --node-rank 0 only to the host with that address. If the others reach it "
+        "through another, name its own with --local-addr.",
+        obstacle_);
   }
 
   Error busy_port() const {
@@ -159,6 +174,7 @@ class Meeting {
   MeetingListeners listeners_;
   std::string obstacle_;
   bool is_port_taken_ = false;
+  bool is_named_elsewhere_ = false;
 };
 
 }  // namespace

@@ -18,11 +18,15 @@ spec:
   completionMode: Indexed
   completions: 2
   parallelism: 2
-  backoffLimit: 6
+  # One failure ends every pod, so count each pod's failures apart. It needs Kubernetes 1.29.
+  backoffLimitPerIndex: 6
+  maxFailedIndexes: 0
   podFailurePolicy:
     rules:
       - action: Ignore # It has saved, so its replacement is not a failure.
         onExitCodes: {operator: In, values: [75]}
+      - action: Ignore # It was evicted or preempted.
+        onPodConditions: [{type: DisruptionTarget}]
       - action: FailJob # Starting again would not help.
         onExitCodes: {operator: In, values: [2, 126, 127]}
   template:
@@ -46,7 +50,12 @@ spec:
               valueFrom:
                 secretKeyRef: {name: train, key: secret}
           resources:
-            limits: {nvidia.com/gpu: 8}
+            limits:
+              nvidia.com/gpu: 8
+              # Without an RDMA device, NCCL uses TCP. kubectl describe node shows its name there.
+              rdma/YOUR_DEVICE: 1
+          securityContext:
+            capabilities: {add: [IPC_LOCK]} # RDMA pins memory.
           volumeMounts:
             - {name: runs, mountPath: /runs}
             - {name: shm, mountPath: /dev/shm} # For NCCL.

@@ -1,4 +1,5 @@
-# Two pods under Kubeflow's training operator. NOT RUN ON A CLUSTER: only its variables have been tried.
+# Two pods under Kubeflow's older training operator, v1. For Trainer v2, see kubeflow-trainjob.yaml.
+# NOT RUN ON A CLUSTER: only its variables have been tried.
 # The operator sets PET_NNODES, PET_NODE_RANK, PET_NPROC_PER_NODE, PET_MASTER_ADDR and PET_MASTER_PORT,
 # which ddplaunch reads as torchrun does. The RANK and WORLD_SIZE that it also sets are replaced.
 apiVersion: kubeflow.org/v1
@@ -7,6 +8,8 @@ metadata:
   name: train
 spec:
   nprocPerNode: auto
+  runPolicy:
+    backoffLimit: 12 # The restarts of all pods together. With no limit, an error repeats for ever.
   pytorchReplicaSpecs:
     Master:
       replicas: 1
@@ -19,7 +22,12 @@ spec:
               image: YOUR_IMAGE
               command: [ddplaunch, --rdzv-id, train, --shutdown-timeout, 4m, /app/train.so]
               resources:
-                limits: {nvidia.com/gpu: 8}
+                limits:
+                  nvidia.com/gpu: 8
+                  # Without an RDMA device, NCCL uses TCP. kubectl describe node shows its name there.
+                  rdma/YOUR_DEVICE: 1
+              securityContext:
+                capabilities: {add: [IPC_LOCK]} # RDMA pins memory.
               volumeMounts:
                 - {name: runs, mountPath: /runs}
                 - {name: shm, mountPath: /dev/shm} # For NCCL.

@@ -4,6 +4,8 @@
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
 #SBATCH --exclusive
+# --exclusive gives all of a node's cores, and this gives all of its memory.
+#SBATCH --mem=0
 ##SBATCH --gpus-per-node=8
 #SBATCH --time=04:00:00
 #SBATCH --signal=TERM@300
