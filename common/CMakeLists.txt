@@ -10,5 +10,6 @@ add_library(ddplaunch_common STATIC
   settings.cpp
   slurm.cpp
   units.cpp)
+set_target_properties(ddplaunch_common PROPERTIES UNITY_BUILD ON)
 target_include_directories(ddplaunch_common PUBLIC ${PROJECT_SOURCE_DIR})
 target_link_libraries(ddplaunch_common PUBLIC fmt::fmt Boost::headers PRIVATE spdlog::spdlog)

@@ -20,6 +20,7 @@ constexpr const char* kStrictVariable = "DDPLAUNCH_STRICT_PLACEMENT";
 constexpr const char* kGpusPerRankVariable = "DDPLAUNCH_GPUS_PER_RANK";
 constexpr const char* kMaxStepsVariable = "DDPLAUNCH_MAX_STEPS";
 constexpr const char* kProfileVariable = "DDPLAUNCH_PROFILE";
+constexpr const char* kDeterministicVariable = "DDPLAUNCH_DETERMINISTIC";
 
 }  // namespace
 
@@ -64,6 +65,7 @@ void write_settings(const Settings& settings, Variables& variables) {
   variables[kDevicesVariable] = fmt::format("{}", fmt::join(settings.devices, ","));
   variables[kGpusPerRankVariable] = std::to_string(settings.gpus_per_rank);
   variables[kStrictVariable] = settings.strict_placement ? "1" : "0";
+  variables[kDeterministicVariable] = settings.deterministic ? "1" : "0";
   if (settings.log_every_steps) {
     variables[kLogEveryVariable] = std::to_string(*settings.log_every_steps);
   }
@@ -85,6 +87,7 @@ Settings read_settings(const Variables& variables) {
   read(kDevicesVariable, parse_devices, settings.devices);
   read(kGpusPerRankVariable, parse_gpus_per_rank, settings.gpus_per_rank);
   read(kStrictVariable, parse_switch, settings.strict_placement);
+  read(kDeterministicVariable, parse_switch, settings.deterministic);
   read(kProfileVariable, parse_profiled_steps, settings.profile);
   settings.log_dir = find_variable(variables, kLogDirVariable).value_or("");
   if (settings.log_dir == "/dev/null") settings.log_dir.clear();

@@ -31,6 +31,7 @@ struct Settings {
   std::optional<int> max_steps{};
   std::optional<ProfiledSteps> profile{};
   std::string log_dir{};  // For metrics and the profile.
+  bool deterministic = false;
 
   bool operator==(const Settings&) const = default;
 };

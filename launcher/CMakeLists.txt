@@ -58,7 +58,8 @@ add_library(ddplaunch_launcher_parts STATIC
   supervisor/roster.cpp
   supervisor/supervisor.cpp)
 # Asio's headers take longer than any of these files.
-set_target_properties(ddplaunch_launcher_parts PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 12)
+set_target_properties(ddplaunch_launcher_parts PROPERTIES UNITY_BUILD ON)
+ddplaunch_batch_size(ddplaunch_launcher_parts 13)
 target_compile_definitions(ddplaunch_launcher_parts
   PRIVATE DDPLAUNCH_VERSION="${PROJECT_VERSION}" DDPLAUNCH_LIBTORCH_VERSION="${Torch_VERSION}"
           DDPLAUNCH_BUILT_WITH="LibTorch ${Torch_VERSION}, ${cuda_versions}")

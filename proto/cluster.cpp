@@ -10,7 +10,7 @@
 namespace ddplaunch::proto {
 
 BOOST_DESCRIBE_ENUM(Order, kNone, kSaveAndRegroup, kSaveAndStop, kAbandon)
-BOOST_DESCRIBE_STRUCT(Progress, (), (calls, last_call, waiting, step, beats))
+BOOST_DESCRIBE_STRUCT(Progress, (), (calls, last_call, waiting, step, beats, unreached_call))
 BOOST_DESCRIBE_STRUCT(Hello, (), (nonce))
 BOOST_DESCRIBE_STRUCT(Join, (), (job, nonce, proof, host, ranks, node_rank, settings))
 BOOST_DESCRIBE_STRUCT(Welcome, (), (proof))

@@ -58,6 +58,7 @@ struct alignas(64) ProgressBoard::Seat {
 
   std::atomic<std::uint64_t> calls;
   std::atomic<std::uint64_t> beats;
+  std::atomic<std::uint64_t> unreached_call;
   std::atomic<std::int64_t> step;
   std::atomic<bool> waiting;
   std::atomic<bool> has_stack;
@@ -106,6 +107,10 @@ std::uint64_t ProgressBoard::begin_call(int seat, std::string_view call) const {
   return number;
 }
 
+void ProgressBoard::set_unreached_call(int seat, std::uint64_t number) const {
+  at(seat).unreached_call = number;
+}
+
 void ProgressBoard::set_waiting(int seat, bool waiting) const { at(seat).waiting = waiting; }
 void ProgressBoard::set_step(int seat, std::int64_t step) const { at(seat).step = step; }
 void ProgressBoard::beat(int seat) const { ++at(seat).beats; }
@@ -150,7 +155,8 @@ Progress ProgressBoard::read(int seat) const {
           .last_call = call_at(seat, calls).value_or(""),
           .waiting = at(seat).waiting,
           .step = at(seat).step,
-          .beats = at(seat).beats};
+          .beats = at(seat).beats,
+          .unreached_call = at(seat).unreached_call};
 }
 
 std::optional<std::string> ProgressBoard::call_at(int seat, std::uint64_t number) const {

@@ -21,6 +21,11 @@ struct Progress {
   bool waiting = false;  // For the others, in a collective.
   std::int64_t step = 0;
   std::uint64_t beats = 0;  // Other signs of life.
+  // The first collective whose input the rank's GPU has not computed yet. 0 if there is none.
+  std::uint64_t unreached_call = 0;
+
+  // The collectives that both the host and its GPU have come to.
+  std::uint64_t calls_reached() const { return unreached_call > 0 ? unreached_call - 1 : calls; }
 };
 
 // How far the training has come, for people to read.
@@ -61,9 +66,10 @@ class ProgressBoard {
 
   const FileDescriptor& memory() const { return *memory_; }
 
-  // Each seat has one writer at a time. Calls are numbered from 1, and this returns the number.
+  // Each field has one writer at a time. Calls are numbered from 1, and this returns the number.
   std::uint64_t begin_call(int seat, std::string_view call) const;
   void set_waiting(int seat, bool waiting) const;
+  void set_unreached_call(int seat, std::uint64_t number) const;
   void set_step(int seat, std::int64_t step) const;
   void beat(int seat) const;
   void post_stack(int seat, std::string_view stack) const;

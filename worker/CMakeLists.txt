@@ -19,15 +19,15 @@ add_library(ddplaunch_plain STATIC
   metrics/report.cpp
   metrics/stragglers.cpp
   metrics/tensorboard.cpp
-  metrics/time_sheet.cpp
   runtime/trainer_library.cpp
   weights/key_match.cpp)
+set_target_properties(ddplaunch_plain PROPERTIES UNITY_BUILD ON)
 target_include_directories(ddplaunch_plain PUBLIC ${public_dirs})
 target_include_directories(ddplaunch_plain SYSTEM PUBLIC ${TORCH_INCLUDE_DIRS})
 target_link_libraries(ddplaunch_plain PUBLIC ddplaunch_proto PRIVATE Boost::json c10 ${CMAKE_DL_LIBS})
 
 if(DDPLAUNCH_WITH_CUDA)
-  set(cuda_sources comm/nccl.cpp device/cuda_facts.cpp)
+  set(cuda_sources comm/nccl.cpp device/cuda_facts.cpp device/empty_attention.cpp)
 else()
   set(cuda_sources comm/nccl_absent.cpp device/cuda_facts_absent.cpp)
 endif()
@@ -53,6 +53,7 @@ add_library(ddplaunch_runtime OBJECT
   checkpoint/writer.cpp
   comm/claim.cpp
   comm/collectives.cpp
+  comm/device_progress.cpp
   comm/doubling.cpp
   comm/fresh_prefix.cpp
   comm/gloo.cpp
@@ -67,6 +68,7 @@ add_library(ddplaunch_runtime OBJECT
   data/upload.cpp
   device/audit.cpp
   device/device.cpp
+  device/waits.cpp
   formats/pieces.cpp
   formats/safetensors_file.cpp
   formats/stored_tensor.cpp
@@ -76,6 +78,7 @@ add_library(ddplaunch_runtime OBJECT
   graph/turns.cpp
   metrics/metrics.cpp
   metrics/profile.cpp
+  metrics/time_sheet.cpp
   optim/adam.cpp
   optim/fusion.cpp
   optim/piece_step.cpp
@@ -97,6 +100,7 @@ add_library(ddplaunch_runtime OBJECT
   runtime/checkpoints.cpp
   runtime/closing.cpp
   runtime/context.cpp
+  runtime/determinism.cpp
   runtime/host_allocator.cpp
   runtime/launcher_link.cpp
   runtime/precision.cpp
@@ -119,7 +123,8 @@ if(DDPLAUNCH_WITH_CUDA)
   target_include_directories(ddplaunch_runtime SYSTEM PRIVATE ${NCCL_HEADER_DIR})
 endif()
 # Even precompiled, LibTorch's headers cost each compilation 5 seconds, so files go in batches.
-set_target_properties(ddplaunch_runtime PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 14)
+set_target_properties(ddplaunch_runtime PROPERTIES UNITY_BUILD ON)
+ddplaunch_batch_size(ddplaunch_runtime 15)
 target_precompile_headers(ddplaunch_runtime PRIVATE
   <ATen/ATen.h>
   <torch/csrc/autograd/function.h>

@@ -11,8 +11,10 @@
 #include "worker/comm/claim.h"
 #include "worker/comm/rendezvous.h"
 #include "worker/device/device.h"
+#include "worker/device/waits.h"
 #include "worker/parallel/unreduced.h"
 #include "worker/runtime/closing.h"
+#include "worker/runtime/determinism.h"
 #include "worker/runtime/exit_watch.h"
 #include "worker/runtime/launcher_link.h"
 #include "worker/runtime/services.h"
@@ -97,6 +99,7 @@ int run_rank(TrainerEntry linked_in, char** trainer_argv, LauncherLink& link) {
   const Settings settings = read_settings(environment);
   link.set_rank(info.rank);
   tune_process(info, environment);
+  if (settings.deterministic) use_deterministic_algorithms();
   Lockstep lockstep(find_board(info), info);
   watch_stacks([lockstep, rank = info.rank, alone = !link.has_launcher()](const std::string& stack,
                                                                           bool crashed) {

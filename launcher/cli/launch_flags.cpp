@@ -153,6 +153,9 @@ void add_launch_flags(FlagSet& flags, CommandLine& line) {
   flags.add_switch({"--strict-placement", nullptr,
                     "Fail, and not just warn, if a rank uses a GPU that is not its own"},
                    line.settings.strict_placement);
+  flags.add_switch(
+      {"--deterministic", nullptr, "Have a trainer use only deterministic algorithms, in NCCL too"},
+      line.settings.deterministic);
   flags.add({"--gpus-per-rank", "N", "Show each rank N GPUs of its own, to spread a model over"},
             parse_gpus_per_rank, line.settings.gpus_per_rank);
   flags.add_switch({"--virtual-local-rank",

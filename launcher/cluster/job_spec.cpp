@@ -104,6 +104,7 @@ proto::Join introduce(const JobSpec& job) {
        {"--device", std::string(name_of(settings.device))},
        {"--backend", std::string(name_of(settings.backend))},
        {"--gpus-per-rank", std::to_string(settings.gpus_per_rank)},
+       {"--deterministic", settings.deterministic ? "given" : "not given"},
        {"--log-every", or_unset(settings.log_every_steps)},
        {"--profile", settings.profile ? format_profiled_steps(*settings.profile) : "unset"},
        {"--max-steps", or_unset(settings.max_steps)}});

@@ -169,7 +169,7 @@ void Leader::on_exit(int member, const RankExited& exit) {
   if (!seat || exit.rank < seat->first_rank || exit.rank >= seat->first_rank + facts.ranks) return;
   if (!said_.empty()) said_.at(static_cast<std::size_t>(exit.rank)) = exit.said;
   if (exit.report && exit.lost_a_peer && !supervisor_.outcome().blamed) {
-    hangs_.find_behind(exit.progress.calls, [this, witness = exit.rank](int culprit) {
+    hangs_.find_behind(exit.progress.calls_reached(), [this, witness = exit.rank](int culprit) {
       handle(FoundBehind{witness, culprit});
     });
   }

@@ -60,7 +60,10 @@ std::string how_it_ended(const RankExited& exit) {
 std::string how_it_hangs(const Hang& hang) {
   const auto& [rank, progress, stopped] = hang.laggards.at(0);
   std::string text = stopped ? "is stopped" : "is stuck";
-  if (progress.calls > 0) {
+  if (!stopped && hang.singled_out && progress.unreached_call > 0) {
+    text +=
+        fmt::format(" in work that it has queued on its GPU, at step {} or before", progress.step);
+  } else if (progress.calls > 0) {
     text += fmt::format(" {} {}", progress.waiting ? "in" : "after", progress.last_call);
     text += fmt::format(", at step {}", progress.step);
   } else if (!stopped) {

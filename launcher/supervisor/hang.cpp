@@ -6,10 +6,13 @@
 namespace ddplaunch {
 namespace {
 
-// A stopped rank is to blame wherever it is. Of two that have begun the same calls, the one that is
-// not in a collective is not waiting for the other.
+// A stopped rank is to blame wherever it is. Of two that have reached the same calls, the one that
+// is not in a collective is not waiting for the other. Where the GPU is behind, it does not matter
+// what the host is doing.
 auto position(const RankState& state) {
-  return std::tuple(!state.stopped, state.progress.calls, state.progress.waiting);
+  const proto::Progress& progress = state.progress;
+  return std::tuple(!state.stopped, progress.calls_reached(),
+                    progress.unreached_call > 0 || progress.waiting);
 }
 
 }  // namespace
@@ -26,7 +29,8 @@ std::optional<int> find_behind(std::vector<RankState> live_ranks, std::uint64_t 
   const Hang hang = find_laggards(std::move(live_ranks));
   if (hang.laggards.empty()) return std::nullopt;
   const RankState& last = hang.laggards.front();
-  return last.stopped || last.progress.calls < calls ? std::optional(last.rank) : std::nullopt;
+  return last.stopped || last.progress.calls_reached() < calls ? std::optional(last.rank)
+                                                               : std::nullopt;
 }
 
 bool HangWatch::look(std::optional<std::uint64_t> progress) {

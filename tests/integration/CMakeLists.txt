@@ -1,6 +1,7 @@
 # Tests that start jobs and judge them from outside.
 ddplaunch_add_trainer(scenarios
   scenarios/blocks.cpp
+  scenarios/device_time.cpp
   scenarios/devices.cpp
   scenarios/endings.cpp
   scenarios/main.cpp
@@ -17,6 +18,7 @@ add_executable(job_tests
   blocks_test.cpp
   check_test.cpp
   daemon_test.cpp
+  device_counts_test.cpp
   divergence_test.cpp
   drop_in_test.cpp
   durability_test.cpp
@@ -44,7 +46,9 @@ function(discover_job_tests label filter)
     PROPERTIES LABELS ${label} TIMEOUT 600)
 endfunction()
 set(cluster_tests Hosts.*:OpenMpi.*:Slurm.*:Torchrun.*)
-discover_job_tests(integration "-Simulated*:StandIn.*:${cluster_tests}")
+set(libtorch_tests Resume.*FormatStillOpens:Resume.SoItDoesOverGloo)
+discover_job_tests(integration "-Simulated*:StandIn.*:${cluster_tests}:${libtorch_tests}")
+discover_job_tests(libtorch ${libtorch_tests})
 discover_job_tests(cluster ${cluster_tests})
 discover_job_tests(placement "Simulated*")
 if(DDPLAUNCH_WITH_CUDA)
@@ -71,11 +75,12 @@ ddplaunch_add_trainer(on_every_rank
   on_every_rank/placement_test.cpp
   on_every_rank/precision_test.cpp
   on_every_rank/scatter_test.cpp
+  on_every_rank/sequences_test.cpp
   on_every_rank/sharded_test.cpp
   on_every_rank/stored_pieces_test.cpp
   on_every_rank/sync_batch_norm_test.cpp
   on_every_rank/weights_test.cpp)
-set_target_properties(on_every_rank PROPERTIES UNITY_BUILD_BATCH_SIZE 9)
+ddplaunch_batch_size(on_every_rank 9)
 target_link_libraries(on_every_rank PRIVATE GTest::gmock)
 target_compile_definitions(on_every_rank PRIVATE DDPLAUNCH_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 
@@ -105,8 +110,21 @@ run_on_ranks(Divided "shm;gloo" 2 3 4)
 run_on_ranks(Sharded "shm;gloo" 3)
 run_on_ranks(Precision shm 1 3)
 run_on_ranks(Precision gloo 2)
+run_on_ranks(Sequences shm 1 3)
 run_on_ranks(SyncBatchNorm shm 1 3)
 run_on_ranks(SyncBatchNorm gloo 4)
+
+function(label_runs label)
+  list(TRANSFORM ARGN APPEND _ranks)
+  set_property(TEST ${ARGN} APPEND PROPERTY LABELS ${label})
+endfunction()
+label_runs(quick Checkpoints.shm.1 Collectives.shm.2 Context.shm.3 Divided.shm.2 Gradients.shm.2
+  Gradients.gloo.2 Graphs.shm.2 Loader.shm.2 Models.shm.2 Optimizers.shm.1 Precision.shm.3
+  Scatter.shm.3 Sequences.shm.3 Sharded.shm.3 SyncBatchNorm.shm.3 Weights.shm.1)
+# These lean on LibTorch's arithmetic and on its private interfaces, which differ by version.
+label_runs(libtorch Divided.shm.3 Divided.gloo.2 Gradients.shm.1 Gradients.shm.2 Gradients.shm.3
+  Gradients.gloo.1 Gradients.gloo.2 Gradients.gloo.3 Optimizers.shm.1 Precision.gloo.2
+  Sequences.shm.3 Sharded.shm.3 Sharded.gloo.3 SyncBatchNorm.shm.3 Weights.shm.1)
 
 # The simulator has no sparse tensors.
 set(sparse_tests *Sparse*:Models.TiedWeights:Graphs.EachRankMayUseOtherParameters)
@@ -122,6 +140,7 @@ foreach(suite Placement Checkpoints Collectives Context Gradients Graphs Loader 
   run_on_simulated_devices(${suite} 0-2)
 endforeach()
 run_on_simulated_devices(Spread 0,2)
+set_property(TEST Gradients.simulated.0-2 Weights.simulated.0-2 APPEND PROPERTY LABELS libtorch)
 run_on_simulated_devices(FourDevices 0-3)
 
 function(add_gpu_test name gpus_needed)
@@ -129,6 +148,10 @@ function(add_gpu_test name gpus_needed)
   set_tests_properties(Gpu.${name} PROPERTIES
     LABELS gpu SKIP_RETURN_CODE 77 TIMEOUT 600 RESOURCE_LOCK gpus)
 endfunction()
+add_test(NAME Gpu.a_missing_gpu_fails_if_it_is_required
+  COMMAND sh -c "REQUIRE_GPUS=999 \"$0\" 999 true; test $? = 1 && { \"$0\" 999 true; test $? = 77; }"
+    ${CMAKE_CURRENT_SOURCE_DIR}/gpu_test.sh)
+set_tests_properties(Gpu.a_missing_gpu_fails_if_it_is_required PROPERTIES LABELS unit)
 if(DDPLAUNCH_WITH_CUDA)
   set(launcher $<TARGET_FILE:ddplaunch_launcher>)
   set(all_on_every_rank $<TARGET_FILE:on_every_rank> --gtest_filter=-Placement.*:Spread.*:FourDevices.*)
@@ -139,7 +162,7 @@ if(DDPLAUNCH_WITH_CUDA)
   endforeach()
   foreach(ranks 2 3)
     add_gpu_test(on_every_rank.${ranks}_ranks_on_one_gpu 1 ${CMAKE_CURRENT_SOURCE_DIR}/share_one_gpu.sh
-      ${ranks} ${launcher} ${all_on_every_rank})
+      ${ranks} ${launcher} --device cuda ${all_on_every_rank})
   endforeach()
   add_gpu_test(gpu_0_is_left_alone 2
     ${launcher} --devices 1 --strict-placement $<TARGET_FILE:scenarios> train_on_device)

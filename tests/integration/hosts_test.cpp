@@ -66,6 +66,22 @@ TEST_F(Hosts, TheAddressThatWasGivenIsTheOneAdvertised) {
   expect_refusal(named.finish(), 0, {"at host0"});
 }
 
+TEST_F(Hosts, InAPodNodeZeroWaitsUntilItsNameLeadsToIt) {
+  const auto start_pod = [](const char* timeout) {
+    const Words flags{"--nnodes=1:2",          "--node-rank=0",
+                      "--master-addr=train-0", "--rdzv-conf=last_call_timeout=0",
+                      "--join-timeout",        timeout};
+    return Job(on_host(1, ddplaunch_with(shell_ranks(1, "echo trained", flags))),
+               {{"KUBERNETES_SERVICE_HOST", "localhost"}});
+  };
+  name_hosts("10.9.0.10 train-0\n");
+  expect_refusal(start_pod("300ms").finish(), 2, {"host1 cannot listen on 10.9.0.10:29500"});
+  Job pod = start_pod("2m");
+  pod.await("cannot listen on 10.9.0.10:29500");
+  scratch_.write("hosts", "10.9.0.11 train-0\n");
+  expect_refusal(pod.finish(), 0, {"trained"});
+}
+
 TEST_F(Hosts, ASilentNodeEndsAJobThatNeedsIt) {
   const Words arguments = scenario(1, {"exchange_for_ever"},
                                    {"--nnodes=2", "--master-addr=host0", "--heartbeat-timeout=3s"});

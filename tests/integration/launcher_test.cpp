@@ -3,7 +3,7 @@
 #include <gmock/gmock.h>
 #include <sched.h>
 
-#include "tests/support/job.h"
+#include "tests/integration/scenario_job.h"
 #include "tests/support/scratch_dir.h"
 
 namespace {
@@ -77,6 +77,14 @@ TEST(Launcher, StartsMoreRanksThanItsLimitOnOpenFilesAllowsAndLeavesThemThatLimi
   auto command = ddplaunch_with(shell_ranks(60, "ulimit -n"));
   command.insert(command.begin(), {"prlimit", "--nofile=64:"});
   EXPECT_EQ(count_of(Job(command).finish().output, "64\n"), 60);
+}
+
+TEST(Launcher, ATrainerHasMoreSocketsThanTheLimitOnOpenFilesAllows) {
+  auto command = ddplaunch_with(scenario(12, {"print_place"}, {"--backend", "gloo"}));
+  command.insert(command.begin(), {"prlimit", "--nofile=32:"});
+  const auto result = Job(command).finish();
+  EXPECT_EQ(result.code, 0) << result.output;
+  EXPECT_EQ(count_of(result.output, "sum 12\n"), 12);
 }
 
 TEST(Launcher, ADryRunShowsEachRankAndStartsNone) {

@@ -5,6 +5,7 @@
 
 #include <regex>
 
+#include "common/cores.h"
 #include "tests/support/rig.h"
 #include "tests/support/scratch_dir.h"
 
@@ -79,15 +80,16 @@ TEST(Numa, CpuRanksAreSpreadOverTheNodes) {
 }
 
 TEST(Numa, RanksReallyGetTheirCores) {
-  const auto output = launch({"--nproc", "auto", "--numa-binding", "exclusive", "grep",
-                              "Cpus_allowed_list", "/proc/self/status"})
-                          .output;
+  const auto [code, output, summary] = launch({"--nproc", "auto", "--numa-binding", "exclusive",
+                                               "grep", "Cpus_allowed_list", "/proc/self/status"});
+  EXPECT_EQ(code, 0) << output;
   std::istringstream lines(output);
   int ranks = 0;
   for (std::string line; std::getline(lines, line); ++ranks) {
+    EXPECT_THAT(line, testing::StartsWith("Cpus_allowed_list:"));
     EXPECT_EQ(count_of(output, line + '\n'), 1) << output;
   }
-  EXPECT_GT(ranks, 0);
+  EXPECT_EQ(ranks, ddplaunch::usable_cores());
 }
 
 }  // namespace

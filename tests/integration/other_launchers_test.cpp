@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include "common/cores.h"
 #include "tests/integration/resumable_job.h"
 #include "tests/support/private_network.h"
 
@@ -47,6 +48,15 @@ TEST_F(OpenMpi, EachRankRestoresAndTestsOnItsOwnDevice) {
   for (int rank = 0; rank < 4; ++rank) {
     expect_ending(result, 0, {fmt::format("rank {0} tested on sim:{0}", rank)});
   }
+}
+
+TEST_F(OpenMpi, BindsEachRankToOneCoreUnlessItIsToldNotTo) {
+  const auto threads_with = [&](Words flags) {
+    flags.insert(flags.end(), {worker_, trainer_, "print_place"});
+    return number_after(mpirun(1, flags).output, " with ");
+  };
+  EXPECT_EQ(threads_with({}), 1);
+  EXPECT_EQ(threads_with({"--bind-to", "none"}), ddplaunch::usable_cores());
 }
 
 TEST_F(OpenMpi, TheInnermostLauncherWins) {

@@ -51,7 +51,9 @@ TEST(Simulated, TheAuditWarnsOnceWithRankDeviceAndSize) {
   EXPECT_EQ(count_of(model.output, "warning"), 1);
   expect_refusal(when_last_rank_strays("thread"), 0, {"at exit, rank 1", "sim:0", "1.0 MiB"});
   expect_refusal(when_last_rank_strays("context"), 0, {"at exit, rank 1", "sim:0", "held 0 B"});
-  EXPECT_EQ(count_of(when_last_rank_strays("not at all").output, "warning"), 0);
+  const auto clean = when_last_rank_strays("not at all");
+  EXPECT_EQ(clean.code, 0) << clean.output;
+  EXPECT_EQ(count_of(clean.output, "warning"), 0);
 }
 
 TEST(Simulated, StrictPlacementMakesAFindingAFailure) {

@@ -13,7 +13,7 @@ nodes=()
 for ((node = 0; node < $1; node++)); do
   # shellcheck disable=SC2016 # The inner shell expands them.
   unshare --map-root-user --uts sh -c 'hostname "$0" && exec "$@"' "node$node" \
-    "$2" --device cuda --nproc 1 --nnodes "$1" --node-rank "$node" \
+    "$2" --nproc 1 --nnodes "$1" --node-rank "$node" \
     --master-addr 127.0.0.1 --master-port "$port" "${@:3}" &
   nodes+=($!)
 done

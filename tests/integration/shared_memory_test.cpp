@@ -33,10 +33,15 @@ TEST(SharedMemory, WaitsPastTheTimeoutForARankThatSendsHeartbeats) {
 
 TEST(SharedMemory, LeavesNothingBehindAfterAKill) {
   const ScratchDir temporary;
-  Job job(ddplaunch_with(scenario(3, {"exchange_for_ever"})), {{"TMPDIR", temporary.path()}});
+  const ScratchDir state;
+  Job job(ddplaunch_with(scenario(3, {"exchange_for_ever"})),
+          {{"TMPDIR", temporary.path()}, {"DDPLAUNCH_STATE_DIR", state.path()}});
   job.await("running", 3);
+  const auto jobs = std::filesystem::directory_iterator(state.path())->path();
+  EXPECT_FALSE(std::filesystem::is_empty(jobs));
   job.signal(SIGKILL);
   EXPECT_EQ(job.finish().code, -SIGKILL);
+  EXPECT_TRUE(std::filesystem::is_empty(jobs));
   EXPECT_TRUE(std::filesystem::is_empty(temporary.path()));
   for (const auto& entry : std::filesystem::directory_iterator("/dev/shm")) {
     EXPECT_THAT(entry.path().string(), testing::Not(testing::HasSubstr("ddplaunch")));

@@ -105,6 +105,8 @@ TEST_F(Slurm, TheTemplateSurvivesTheTimeLimitAndPreemptionWithTheSameBits) {
   };
 
   reader.await("is process", 2);
+  EXPECT_THAT(start({"scontrol", "--details", "show", "job", id}).finish().output,
+              testing::HasSubstr("Mem=2000"));       // All that a node has.
   start({"scancel", "--signal=TERM", id}).finish();  // As --signal does before the time limit.
   reader.await("with its state saved", 2);
   hurry();

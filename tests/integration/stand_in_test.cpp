@@ -43,12 +43,14 @@ JobResult train_with(const std::string& visible, const std::vector<std::string>&
 }
 
 // Two tasks, as a scheduler starts them, each with its own view of the GPUs.
-JobResult run_tasks(const std::string& first_sees, const std::string& second_sees) {
+JobResult run_tasks(const std::string& first_sees, const std::string& second_sees,
+                    const char* hidden_by = "CUDA_VISIBLE_DEVICES") {
   const auto port = ddplaunch::listen_on_loopback(0).port;
   const auto start = [&](int rank, const std::string& visible) {
     return Rig::stand_in()
         .with(task_of_two(rank, port, "auto"))
-        .with({{"CUDA_VISIBLE_DEVICES", visible}})
+        .with({{"CUDA_VISIBLE_DEVICES", "0"}})
+        .with({{hidden_by, visible}})
         .start_worker({built("tests/scenarios.so"), "train_on_device"});
   };
   Job first = start(0, first_sees);
@@ -99,6 +101,13 @@ TEST(StandIn, RefusesTwoRanksOnOneGpuBeforeNcclStarts) {
     EXPECT_THAT(result.output, HasSubstr("are one physical GPU"));
     EXPECT_EQ(count_of(result.output, "nccl init"), 0);
   }
+}
+
+TEST(StandIn, WarnsOfTasksThatCannotSeeEachOthersGpus) {
+  const auto confined = run_tasks("3", "2", "FAKE_CUDA_CGROUP");
+  EXPECT_EQ(confined.code, 0) << confined.output;
+  EXPECT_EQ(count_of(confined.output, "--gpus-per-node"), 1) << confined.output;
+  EXPECT_EQ(count_of(run_tasks("3", "2").output, "warning"), 0);
 }
 
 TEST(StandIn, RefusesAJobInWhichOnlySomeRanksFindAGpu) {
@@ -166,6 +175,72 @@ TEST(StandIn, UploadsOverlapAndAreSafeWhicheverStreamIsSlow) {
           << slow << " with " << workers << " workers";
     }
   }
+}
+
+TEST(StandIn, AttentionTakesAnEmptySliceWhicheverKernelIsPreferred) {
+  for (const char* kernel : {"default", "cudnn"}) {
+    const auto result = Rig::stand_in().launch(scenario(1, {"attend_to_no_samples", kernel}));
+    EXPECT_EQ(result.code, 0) << result.output;
+    EXPECT_THAT(result.output, HasSubstr("output [0, 4, 128, 64], gradient [0, 4, 128, 64]"));
+  }
+}
+
+TEST(StandIn, DeterminismReachesNcclOnlyByTheFlagAndALateSwitchGetsOneWarning) {
+  const auto early =
+      Rig::stand_in().launch(scenario(2, {"turn_determinism_on", "yes"}, {"--deterministic"}));
+  EXPECT_EQ(count_of(early.output, "nccl may use ^NVLS"), 2) << early.output;
+  EXPECT_EQ(count_of(early.output, "warning"), 0) << early.output;
+  const auto late = Rig::stand_in().launch(scenario(2, {"turn_determinism_on", "yes"}));
+  EXPECT_EQ(late.code, 0) << late.output;
+  EXPECT_EQ(count_of(late.output, "nccl may use every algorithm"), 2) << late.output;
+  EXPECT_EQ(count_of(late.output, "--deterministic"), 1) << late.output;
+}
+
+TEST(StandIn, TheRankWhoseGpuHangsIsBlamed) {
+  for (const auto& [rank, mode] : {std::pair("2", "clip"), {"1", "sharded"}}) {
+    const auto result = Rig::stand_in().launch(
+        scenario(3, {"one_gpu_hangs", rank, mode}, {"--hang-timeout", "8s"}));
+    EXPECT_EQ(result.code, 124);
+    EXPECT_THAT(result.output, testing::ContainsRegex(std::string("root cause: rank ") + rank +
+                                                      " [^\n]* its GPU[^\n]*the others wait"));
+  }
+}
+
+// Each rank's seconds of data, compute, waiting and saving.
+std::vector<std::array<double, 4>> time_table_of(const JobResult& result) {
+  std::vector<std::array<double, 4>> rows;
+  const std::regex row(R"(([\d.]+)s +([\d.]+)s +([\d.]+)s +([\d.]+)s\n)");
+  for (std::sregex_iterator match(result.summary.begin(), result.summary.end(), row), end;
+       match != end; ++match) {
+    rows.push_back({std::stod(match->str(1)), std::stod(match->str(2)), std::stod(match->str(3)),
+                    std::stod(match->str(4))});
+  }
+  return rows;
+}
+
+JobResult train_on_slow_gpus(const char* kernel_microseconds, std::vector<std::string> arguments) {
+  arguments.insert(arguments.begin(), "train_on_a_slow_gpu");
+  return Rig::stand_in()
+      .with({{"FAKE_CUDA_SLOW", "all"}, {"FAKE_CUDA_KERNEL_US", kernel_microseconds}})
+      .launch(scenario(2, arguments));
+}
+
+TEST(StandIn, TheGpusTimeIsComputeWhereverTheHostWaitsForIt) {
+  const ScratchDir dir;
+  for (const auto& result :
+       {train_on_slow_gpus("20000", {"20"}), train_on_slow_gpus("20000", {"20", "clip"}),
+        train_on_slow_gpus("20000", {"20", dir.path(), "save"})}) {
+    ASSERT_EQ(time_table_of(result).size(), 2) << result.output;
+    for (const auto& [data, compute, waiting, saving] : time_table_of(result)) {
+      EXPECT_GT(compute, std::max({data, waiting, saving})) << result.summary;
+    }
+  }
+}
+
+TEST(StandIn, ClippingDoesNotMakeRankZeroLookSlow) {
+  const auto result = train_on_slow_gpus("1000", {"300", "clip", "no_loader"});
+  EXPECT_EQ(result.code, 0) << result.output;
+  EXPECT_EQ(count_of(result.output, "warning"), 0) << result.output;
 }
 
 TEST(StandIn, CheckDescribesTheGpusAndFindsThatNothingIsExchanged) {

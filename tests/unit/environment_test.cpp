@@ -34,7 +34,8 @@ TEST(Environment, WorkersReadWhatTheLauncherWrites) {
                           .collective_timeout = std::chrono::milliseconds(1500),
                           .log_every_steps = 7,
                           .devices = {3, 1},
-                          .strict_placement = true};
+                          .strict_placement = true,
+                          .deterministic = true};
   Variables variables{{"TORCHELASTIC_USE_AGENT_STORE", "True"}};  // As if inside a torchrun job.
   write_rank_info(info, variables);
   write_settings(settings, variables);

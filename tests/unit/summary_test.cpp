@@ -41,5 +41,17 @@ TEST(Summary, BlamesAHangOnTheRankThatTheOthersWaitFor) {
             "rank 0 on node is stuck in barrier, at step 0, like rank 1.");
 }
 
+TEST(Summary, AGpuThatIsBehindIsBlamedWhateverTheHostsDo) {
+  // Rank 0 waits for its GPU, which waits in call 7 for the GPU of rank 2.
+  const std::vector<RankState> ranks{
+      {0, {.calls = 8, .last_call = "sum"}},
+      {1, {.calls = 9, .waiting = true, .unreached_call = 8}},
+      {2, {.calls = 9, .waiting = true, .step = 4, .unreached_call = 7}}};
+  EXPECT_EQ(headline({.hang = find_laggards(ranks)}, "node"),
+            "rank 2 on node is stuck in work that it has queued on its GPU, at step 4 or before, "
+            "and the others wait for it.");
+  EXPECT_EQ(find_behind(ranks, 7), 2);
+}
+
 }  // namespace
 }  // namespace ddplaunch

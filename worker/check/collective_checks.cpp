@@ -7,7 +7,7 @@
 #include <thread>
 
 #include "worker/comm/collectives.h"
-#include "worker/device/device.h"
+#include "worker/device/waits.h"
 
 namespace ddplaunch {
 namespace {

@@ -9,6 +9,7 @@
 #include "common/log.h"
 #include "worker/checkpoint/random_state.h"
 #include "worker/comm/collectives.h"
+#include "worker/device/waits.h"
 
 namespace ddplaunch::detail {
 
@@ -165,6 +166,7 @@ void Checkpointer::save(std::int64_t step, std::function<void()> on_disk) {
 
 void Checkpointer::write(const Contents& contents, std::int64_t step, std::optional<double> best,
                          std::function<void()> on_disk) {
+  synchronize_stream(group_.device());  // That time is the step's, and not the save's.
   const Share share = share_out(contents, group_, parallel_);
   require_same_layout(share, group_);
   const auto unequal = find_unequal(contents, group_);

@@ -9,7 +9,7 @@
 #include <torch/csrc/distributed/c10d/comm.hpp>
 
 #include "worker/comm/doubling.h"
-#include "worker/device/device.h"
+#include "worker/device/waits.h"
 
 namespace ddplaunch {
 namespace {
@@ -57,7 +57,7 @@ void reduce_packed(const Group& group, const at::Tensor& values, Op op,
   static constexpr std::array kNames{"all_reduce (sum)", "all_reduce (mean)", "all_reduce (min)",
                                      "all_reduce (max)"};
   const char* name = caller != nullptr ? caller : kNames.at(static_cast<std::size_t>(op));
-  group.communicate(describe_call(name, values), [&] {
+  group.communicate(describe_call(name, values), values.device(), [&] {
     group.for_tensors_on(values.device())->allreduce(tensors, options)->wait();
   });
 }
@@ -65,7 +65,7 @@ void reduce_packed(const Group& group, const at::Tensor& values, Op op,
 Tensors gather_equal_sizes(const Group& group, const at::Tensor& flat) {
   std::vector<Tensors> outputs{at::empty({group.size(), flat.numel()}, flat.options()).unbind()};
   Tensors inputs{flat};
-  group.communicate(describe_call("all_gather", flat), [&] {
+  group.communicate(describe_call("all_gather", flat), flat.device(), [&] {
     group.for_tensors_on(flat.device())->allgather(outputs, inputs)->wait();
   });
   return outputs[0];
@@ -141,9 +141,9 @@ void broadcast(const Group& group, const at::Tensor& tensor, int root) {
     Tensors tensors{as_bytes(values)};
     c10d::BroadcastOptions options;
     options.rootRank = root;
-    group.communicate(describe_call(fmt::format("broadcast (from {})", root), values), [&] {
-      group.for_tensors_on(values.device())->broadcast(tensors, options)->wait();
-    });
+    group.communicate(
+        describe_call(fmt::format("broadcast (from {})", root), values), values.device(),
+        [&] { group.for_tensors_on(values.device())->broadcast(tensors, options)->wait(); });
   });
 }
 
@@ -196,7 +196,7 @@ void broadcast_from_main(const Group& group, const Tensors& tensors) {
   }
   const at::NoGradGuard no_grad;
   for (const Tensors& bundle : by_device) {
-    group.communicate("a broadcast of weights or buffers", [&] {
+    group.communicate("a broadcast of weights or buffers", bundle[0].device(), [&] {
       c10d::broadcast_coalesced(group.for_tensors_on(bundle[0].device()), bundle,
                                 kBroadcastBundleBytes);
     });

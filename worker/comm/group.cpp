@@ -49,6 +49,9 @@ Group::Group(const Rendezvous& rendezvous, BackendKind backend, c10::Device devi
     host_group_->setBackend(c10::kCPU, type, host);
     if (!device.is_cpu() && !uses_nccl_) host_group_->setBackend(device.type(), type, host);
   });
+  if (!device.is_cpu() && size() > 1) {
+    device_progress_ = std::make_unique<DeviceProgress>(lockstep, device);
+  }
 }
 
 BackendKind Group::backend() const {
@@ -88,6 +91,7 @@ void Group::hang_up() {
 }
 
 void Group::shut_down() {
+  device_progress_.reset();
   hang_up();
   for (const auto& nccl : nccl_groups_) communicate("NCCL's shutdown", [&] { nccl->shutdown(); });
   nccl_groups_.clear();

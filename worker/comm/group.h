@@ -3,12 +3,14 @@
 #include <ATen/record_function.h>
 
 #include <exception>
+#include <memory>
 #include <string_view>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 #include <vector>
 
 #include "common/error.h"
 #include "common/settings.h"
+#include "worker/comm/device_progress.h"
 #include "worker/comm/lockstep.h"
 #include "worker/comm/rendezvous.h"
 
@@ -44,6 +46,14 @@ class Group {
   template <class Exchange>
   auto communicate(std::string_view call, Exchange exchange) const {
     lockstep_.begin(call);
+    return await(exchange, call);
+  }
+
+  // The same for a collective whose tensors are on `device`.
+  template <class Exchange>
+  auto communicate(std::string_view call, c10::Device device, Exchange exchange) const {
+    const std::uint64_t number = lockstep_.begin(call);
+    if (device_progress_ && !device.is_cpu()) device_progress_->note_call(number, device);
     return await(exchange, call);
   }
 
@@ -85,7 +95,8 @@ class Group {
   std::vector<c10::Device> devices_;
   c10::intrusive_ptr<c10d::ProcessGroup> host_group_;
   std::vector<c10::intrusive_ptr<c10d::ProcessGroup>> nccl_groups_;  // One for each of devices_.
-  ShmBackend* shared_memory_ = nullptr;  // Owned by host_group_, if it is in use.
+  ShmBackend* shared_memory_ = nullptr;              // Owned by host_group_, if it is in use.
+  std::unique_ptr<DeviceProgress> device_progress_;  // Null on CPUs, and with no other rank.
 };
 
 // As in "broadcast (from 0) of 8 x Float".

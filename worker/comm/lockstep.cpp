@@ -26,7 +26,7 @@ Lockstep::Lockstep(proto::ProgressBoard board, const RankInfo& info)
 
 // If any two calls differ, so do those of two neighbours. Each posts its own before it looks at
 // the other's, so the later of the two is sure to see both, and stops before it communicates.
-void Lockstep::begin(std::string_view call) const {
+std::uint64_t Lockstep::begin(std::string_view call) const {
   digest_ = digest_ * 31 + std::hash<std::string_view>()(call);
   const std::uint64_t number = board_.begin_call(seat_, call);
   for (const int neighbour : {seat_ - 1, seat_ + 1}) {
@@ -34,6 +34,7 @@ void Lockstep::begin(std::string_view call) const {
     const auto theirs = board_.call_at(neighbour, number);
     if (theirs && theirs != board_.call_at(seat_, number)) refuse(number);
   }
+  return number;
 }
 
 void Lockstep::refuse(std::uint64_t number) const {

@@ -33,8 +33,8 @@ class Lockstep {
   Lockstep(proto::ProgressBoard board, const RankInfo& info);
 
   // Throws a RankError, with both calls, if another rank has made a different one at this point.
-  // Gloo and NCCL would hang, crash or mix up the data.
-  void begin(std::string_view call) const;
+  // Gloo and NCCL would hang, crash or mix up the data. Returns the call's number.
+  std::uint64_t begin(std::string_view call) const;
   // Of all calls so far, for ranks that share no board to compare. Many add up without overflow.
   std::int64_t digest() const { return static_cast<std::int64_t>(digest_ >> 24U); }
 

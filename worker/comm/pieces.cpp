@@ -72,7 +72,7 @@ Reduction reduce_one_kind(const Group& group, const std::string& caller, const T
   }
   at::Tensor packed = tables.size() == 1 ? tables[0] : at::cat(tables, 1);
   at::Tensor sums = at::empty({packed.size(1)}, packed.options());
-  auto work = group.communicate(call, [&] {
+  auto work = group.communicate(call, packed.device(), [&] {
     return reduce_scatter_flat(*group.for_tensors_on(packed.device()), real_values(sums),
                                real_values(packed));
   });
@@ -126,7 +126,7 @@ Gathering gather_one_kind(const Group& group, const std::string& caller, const T
   at::Tensor row = own.size() == 1 ? own[0] : at::cat(own);
   at::Tensor packed = at::empty({group.size(), row.numel()}, row.options());
   // As bytes, which every backend can move.
-  auto work = group.communicate(call, [&] {
+  auto work = group.communicate(call, row.device(), [&] {
     return all_gather_flat(*group.for_tensors_on(row.device()), packed.view(-1).view(at::kByte),
                            row.view(at::kByte));
   });

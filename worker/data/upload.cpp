@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "common/error.h"
+#include "worker/device/waits.h"
 
 namespace ddplaunch {
 namespace {
@@ -36,7 +37,7 @@ std::optional<c10::Stream> UploadLane::current_stream() const {
 void UploadLane::pace(c10::Stream consumer) {
   handovers_.emplace_back(device_.type()).record(consumer);
   if (handovers_.size() <= kMaxBatchesAhead) return;
-  handovers_.front().synchronize();
+  synchronize(handovers_.front());
   handovers_.pop_front();
 }
 

@@ -4,6 +4,8 @@
 #include <cuda_runtime_api.h>
 #include <fmt/format.h>
 
+// GCC cannot compile Boost's vector code for this in a build that is not optimized.
+#define BOOST_UUID_NO_SIMD
 #include <bit>
 #include <boost/uuid/uuid_io.hpp>
 

@@ -64,8 +64,4 @@ void adopt_thread(c10::Device device) {
   if (at::accelerator::getDeviceIndex() == 0) at::accelerator::setDeviceIndex(device.index());
 }
 
-void synchronize(c10::Device device) {
-  if (!device.is_cpu()) at::accelerator::synchronizeDevice(device.index());
-}
-
 }  // namespace ddplaunch

@@ -21,7 +21,4 @@ PinnedDevice pin_device(const Settings& settings, int local_rank);
 // context. The first call on a thread that is still there moves it to `device`.
 void adopt_thread(c10::Device device);
 
-// Blocks until the work queued on `device` is done.
-void synchronize(c10::Device device);
-
 }  // namespace ddplaunch

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "worker/comm/collectives.h"
+#include "worker/device/waits.h"
 
 namespace ddplaunch {
 namespace {
@@ -87,6 +88,7 @@ void Metrics::resume_at(std::int64_t step) {
 std::string Metrics::take_means() {
   Means means;
   for (const auto& [name, logged] : std::exchange(series_, {})) {
+    if (logged.device_sum.defined()) synchronize_stream(logged.device_sum.device());
     const double on_device = logged.device_sum.defined() ? logged.device_sum.item<double>() : 0;
     means[name] = (logged.host_sum + on_device) / static_cast<double>(logged.count);
   }

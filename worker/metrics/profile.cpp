@@ -10,7 +10,7 @@
 
 #include "common/log.h"
 #include "worker/comm/collectives.h"
-#include "worker/device/device.h"
+#include "worker/device/waits.h"
 
 namespace ddplaunch {
 namespace {

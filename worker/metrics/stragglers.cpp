@@ -14,20 +14,26 @@ constexpr double kSecondsLost = 1;
 
 }  // namespace
 
-std::vector<std::string> Stragglers::add(const std::vector<double>& seconds_worked) {
-  std::vector<double> sorted = seconds_worked;
+// A wait for the device never makes a rank slow: NCCL makes every device wait for the slowest. But
+// a host delays nobody while the others' hosts are waiting for their devices, so their time counts.
+std::vector<std::string> Stragglers::add(const std::vector<Period>& periods) {
+  std::vector<double> sorted;
+  sorted.reserve(periods.size());
+  for (const Period& period : periods) {
+    sorted.push_back(period.host_seconds + period.device_seconds);
+  }
   std::ranges::sort(sorted);
   const double typical = sorted.at((sorted.size() - 1) / 2);
-  streaks_.resize(seconds_worked.size());
+  streaks_.resize(periods.size());
 
   std::vector<std::string> warnings;
   for (std::size_t rank = 0; rank < streaks_.size(); ++rank) {
     Streak& streak = streaks_[rank];
-    if (seconds_worked[rank] <= kSlowFactor * typical) {
+    if (periods[rank].host_seconds <= kSlowFactor * typical) {
       streak = {.warned = streak.warned};
       continue;
     }
-    streak.own_seconds += seconds_worked[rank];
+    streak.own_seconds += periods[rank].host_seconds;
     streak.typical_seconds += typical;
     if (++streak.periods < kSlowPeriods || streak.warned ||
         streak.own_seconds - streak.typical_seconds < kSecondsLost) {

@@ -8,9 +8,14 @@ namespace ddplaunch {
 // Finds ranks that stay slower than their peers.
 class Stragglers {
  public:
-  // Takes the seconds that each rank has worked, without its waits, since the last call. Returns a
-  // warning for each that has now been slow for long enough, once.
-  std::vector<std::string> add(const std::vector<double>& seconds_worked);
+  // One rank's time since the last call, without its waits for other ranks.
+  struct Period {
+    double host_seconds = 0;
+    double device_seconds = 0;  // In which the host waited for its device.
+  };
+
+  // Returns a warning for each rank that has now been slow for long enough, once.
+  std::vector<std::string> add(const std::vector<Period>& periods);
 
  private:
   struct Streak {

@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "worker/device/waits.h"
+
 namespace ddplaunch {
 
 void TimeSheet::end_set_up() {
@@ -18,6 +20,13 @@ TimeSheet::Heading TimeSheet::turn_to(Heading heading) {
   std::chrono::duration<double> passed = now - std::exchange(since_, now);
   const std::chrono::duration<double> waited =
       lockstep_.time_waited() - std::exchange(waited_before_, lockstep_.time_waited());
+  const auto device_total = time_waited_for_device();
+  const std::chrono::duration<double> on_device =
+      device_total - std::exchange(waited_for_device_before_, device_total);
+  if (heading_ == kData || heading_ == kSaving) {
+    seconds_[kCompute] += on_device.count();
+    passed -= on_device;
+  }
   if (heading_ == kCompute) {
     seconds_[kWaiting] += waited.count();
     passed -= waited;

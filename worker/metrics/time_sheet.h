@@ -14,7 +14,8 @@ class TimeSheet {
   enum Heading : std::uint8_t { kSetUp, kData, kCompute, kWaiting, kSaving };
   using Seconds = std::array<double, 5>;
 
-  // While one lives, all time goes under its heading, waits for other ranks too.
+  // While one lives, all time goes under its heading, waits for other ranks too. A wait for the
+  // device is compute, as the device is still working on earlier steps.
   class Entry {
    public:
     Entry(TimeSheet& sheet, Heading heading) : sheet_(sheet), earlier_(sheet.turn_to(heading)) {}
@@ -42,6 +43,7 @@ class TimeSheet {
   Seconds seconds_{};
   std::chrono::steady_clock::time_point since_ = std::chrono::steady_clock::now();
   std::chrono::nanoseconds waited_before_{};
+  std::chrono::nanoseconds waited_for_device_before_{};
 };
 
 }  // namespace ddplaunch

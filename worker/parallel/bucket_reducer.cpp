@@ -86,9 +86,9 @@ class BucketReducer final : public Reducer {
   void start(const at::Tensor& values) {
     const at::Tensor bucket = values.is_complex() ? at::view_as_real(values) : values;
     std::vector<at::Tensor> sent{as_sent(bucket, in_bfloat16_)};
-    auto work = group_.communicate(describe_call("backward's all_reduce", sent[0]), [&] {
-      return group_.for_tensors_on(bucket.device())->allreduce(sent);
-    });
+    auto work =
+        group_.communicate(describe_call("backward's all_reduce", sent[0]), bucket.device(),
+                           [&] { return group_.for_tensors_on(bucket.device())->allreduce(sent); });
     started_.push_back({bucket, sent[0], std::move(work)});
   }
 

@@ -6,6 +6,7 @@
 #include <unordered_set>
 
 #include "worker/comm/collectives.h"
+#include "worker/device/waits.h"
 #include "worker/parallel/unreduced.h"
 #include "worker/sharding/division.h"
 
@@ -43,7 +44,9 @@ double joint_norm(const std::vector<at::Tensor>& gradients) {
     norms.push_back(
         at::linalg_vector_norm(values, 2, std::nullopt, false, precise).to(gradients[0].device()));
   }
-  return at::stack(norms).cpu().to(at::kDouble).norm().item<double>();
+  const at::Tensor all = at::stack(norms);
+  synchronize_stream(all.device());
+  return all.cpu().to(at::kDouble).norm().item<double>();
 }
 
 double norm_over_ranks(const Group& group, const Gradients& gradients, const char* caller) {
@@ -52,6 +55,8 @@ double norm_over_ranks(const Group& group, const Gradients& gradients, const cha
   // Whole gradients are equal, but unlike processors round their norm differently. Take rank 0's.
   std::vector<double> parts{group.rank() == 0 ? joint_norm(gradients.wholes) : 0,
                             std::pow(joint_norm(gradients.pieces), 2)};
+  // Otherwise a rank that has read no norm would count its GPU's work as a wait for rank 0.
+  if (group.rank() != 0 && gradients.pieces.empty()) synchronize_stream(group.device());
   all_reduce(group, parts, Op::kSum, caller);
   return std::hypot(parts[0], std::sqrt(parts[1]));
 }

@@ -6,6 +6,7 @@
 
 #include "common/log.h"
 #include "worker/comm/collectives.h"
+#include "worker/device/waits.h"
 
 namespace ddplaunch {
 namespace {
@@ -29,7 +30,9 @@ std::string checksums_of(const std::vector<const Parameter*>& parameters, c10::D
     sums.push_back(parameter->is_shard() ? at::zeros({}, at::device(device).dtype(at::kInt))
                                          : checksum_of(parameter->tensor()).to(device));
   }
-  const at::Tensor all = at::stack(sums).cpu();
+  const at::Tensor on_device = at::stack(sums);
+  synchronize_stream(device);
+  const at::Tensor all = on_device.cpu();
   auto* sum = all.mutable_data_ptr<int>();
   for (const Parameter* parameter : parameters) {
     const Division* division = parameter->division();
@@ -43,10 +46,14 @@ std::string checksums_of(const std::vector<const Parameter*>& parameters, c10::D
 
 }  // namespace
 
-double HealthWatch::take_seconds_worked() {
+Stragglers::Period HealthWatch::take_period() {
+  using Seconds = std::chrono::duration<double>;
   const auto now =
       std::chrono::steady_clock::now().time_since_epoch() - group_.lockstep().time_waited();
-  return std::chrono::duration<double>(now - std::exchange(work_clock_, now)).count();
+  const auto device_total = time_waited_for_device();
+  const Seconds worked = now - std::exchange(work_clock_, now);
+  const Seconds on_device = device_total - std::exchange(waited_for_device_, device_total);
+  return {.host_seconds = (worked - on_device).count(), .device_seconds = on_device.count()};
 }
 
 void HealthWatch::on_step(std::int64_t step) {
@@ -57,23 +64,26 @@ void HealthWatch::on_step(std::int64_t step) {
     if (!replica.checks_drift()) continue;
     for (const Parameter& parameter : replica.parameters()) parameters.push_back(&parameter);
   }
-  const double seconds = take_seconds_worked();
+  const Stragglers::Period period = take_period();
   const std::string checksums = checksums_of(parameters, group_.device());
 
   // One small sum tells every rank the others' pace and a digest of their checksums.
   const auto ranks = static_cast<std::size_t>(group_.size());
   const auto own = static_cast<std::size_t>(group_.rank());
-  std::vector<double> table(2 * ranks);
-  table[own] = seconds;
-  table[ranks + own] = static_cast<double>(std::hash<std::string>()(checksums) >> 12U);
+  std::vector<double> table(3 * ranks);
+  table[own] = period.host_seconds;
+  table[ranks + own] = period.device_seconds;
+  table[2 * ranks + own] = static_cast<double>(std::hash<std::string>()(checksums) >> 12U);
   all_reduce(group_, table, Op::kSum, "ctx.step's checksum");
 
   if (group_.rank() == 0 && last_step > 0) {
-    for (const auto& warning : stragglers_.add({table.begin(), table.begin() + group_.size()})) {
-      log_warning(warning);
+    std::vector<Stragglers::Period> periods(ranks);
+    for (std::size_t rank = 0; rank < ranks; ++rank) {
+      periods[rank] = {.host_seconds = table[rank], .device_seconds = table[ranks + rank]};
     }
+    for (const auto& warning : stragglers_.add(periods)) log_warning(warning);
   }
-  if (std::count(table.begin() + group_.size(), table.end(), table.back()) == group_.size()) return;
+  if (std::count(table.end() - group_.size(), table.end(), table.back()) == group_.size()) return;
 
   const std::vector<std::string> all = all_gather(group_, checksums);
   const auto [majority, dissenter] = find_dissent(all);

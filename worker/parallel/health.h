@@ -18,13 +18,14 @@ class HealthWatch {
   void on_step(std::int64_t step);
 
  private:
-  double take_seconds_worked();
+  Stragglers::Period take_period();
 
   const Group& group_;
   const DataParallel& parallel_;
   Stragglers stragglers_;
   std::int64_t last_step_ = 0;
-  std::chrono::nanoseconds work_clock_{};  // Time that stands still while the rank waits.
+  std::chrono::nanoseconds work_clock_{};  // It stands still while the rank waits for others.
+  std::chrono::nanoseconds waited_for_device_{};
 };
 
 }  // namespace ddplaunch

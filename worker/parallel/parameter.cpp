@@ -4,6 +4,8 @@
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 
+#include <algorithm>
+#include <array>
 #include <utility>
 
 #include "common/error.h"
@@ -12,6 +14,18 @@
 namespace ddplaunch {
 
 using torch::autograd::variable_list;
+
+namespace {
+
+// By name, as that is all that a TorchScript module shows. C++ and Python use the same ones.
+bool is_weight_of_an_rnn(std::string_view name) {
+  name.remove_prefix(name.rfind('.') + 1);
+  return std::ranges::any_of(
+      std::array{"weight_ih_l", "weight_hh_l", "weight_hr_l", "bias_ih_l", "bias_hh_l"},
+      [&](const char* start) { return name.starts_with(start); });
+}
+
+}  // namespace
 
 // Sees each gradient just before it is added to .grad(). torch::autograd::grad does not call it.
 class Parameter::ArrivalHook final : public torch::autograd::FunctionPreHook {
@@ -52,7 +66,8 @@ Parameter::Parameter(const NamedTensor& named, const std::string& model_name, co
       hook_(std::make_shared<HookState>()),
       division_(shard_division_of(tensor_)),
       storage_(tensor_.storage().getWeakStorageImpl()),
-      strides_(tensor_.strides().vec()) {
+      strides_(tensor_.strides().vec()),
+      options_(tensor_.options()) {
   hook_->full_name = fmt::format("parameter '{}' of {}", name_, model_name);
   hook_->keep_sparse = named.sparse_gradient;
   hook_->is_shard = division_ != nullptr;
@@ -71,13 +86,20 @@ Parameter::Parameter(const NamedTensor& named, const std::string& model_name, co
 
 void Parameter::follow() {
   NodePtr current = torch::autograd::impl::grad_accumulator(tensor_);  // Null while frozen.
-  if (tensor_.storage().unsafeGetStorageImpl() != storage_._unsafe_get_target() ||
-      tensor_.strides() != strides_ || (current && accumulator_ && current != accumulator_)) {
+  const bool has_moved = tensor_.storage().unsafeGetStorageImpl() != storage_._unsafe_get_target();
+  // On a GPU, flatten_parameters() and to() move an RNN's weights into one new block for cuDNN.
+  // Their values and their autograd nodes stay.
+  const bool is_flattened = has_moved && is_weight_of_an_rnn(name_) && !is_shard() &&
+                            tensor_.device() == options_.device() &&
+                            tensor_.dtype() == options_.dtype();
+  if ((has_moved && !is_flattened) || tensor_.strides() != strides_ ||
+      (current && accumulator_ && current != accumulator_)) {
     throw Error(
         "{} was replaced after ctx.replicate, by torch::load, to() or set_data(), which cuts it "
         "off from the other ranks. Do that before ctx.replicate, or write into it with copy_().",
         full_name());
   }
+  if (is_flattened) storage_ = tensor_.storage().getWeakStorageImpl();
   if (!current || accumulator_) return;
   accumulator_ = std::move(current);
   const at::Tensor& owned = static_cast<torch::autograd::AccumulateGrad&>(*accumulator_).variable;

@@ -34,7 +34,7 @@ class Parameter {
   bool is_shard() const { return hook_->is_shard; }
 
   // Throws if the tensor's memory or autograd node has been replaced, which would end reduction
-  // without a word. Starts to follow a tensor that has been unfrozen.
+  // without a word. Starts to follow a tensor that has been unfrozen, or that its RNN has moved.
   void follow();
 
   // Set, gradients that arrive are multiplied by it. Unset, they come from a plain backward().
@@ -71,6 +71,7 @@ class Parameter {
   NodePtr accumulator_;  // Null until the tensor is trainable. Holding it keeps it the same one.
   c10::weak_intrusive_ptr<c10::StorageImpl> storage_;
   std::vector<std::int64_t> strides_;
+  at::TensorOptions options_;
 
   at::Tensor set_aside_;
   bool had_reduced_gradient_ = false;

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "common/error.h"
+#include "worker/device/waits.h"
 #include "worker/sharding/mark.h"
 
 namespace ddplaunch {
@@ -107,6 +108,7 @@ void UnreducedGradients::require_unchanged() {
     before.push_back(item.second.sample.to(device));
     now.push_back(sample_of(tensor).to(device));
   }
+  synchronize_stream(device);
   if (!same_versions || !at::equal(at::cat(before), at::cat(now))) {
     const Entry* first = nullptr;  // By name, so that every run reports the same one.
     for (const auto& item : entries_) {

@@ -18,6 +18,7 @@
 #include "worker/parallel/data_parallel.h"
 #include "worker/parallel/health.h"
 #include "worker/parallel/random_streams.h"
+#include "worker/runtime/determinism.h"
 
 namespace ddplaunch::detail {
 
@@ -29,6 +30,7 @@ struct Services {
         local_rank(info.local_rank),
         argv(trainer_argv),
         audit(info.rank, settings.strict_placement),
+        late_determinism(joined),
         lane(joined.device()),
         random(joined),
         parallel(joined, random),
@@ -46,6 +48,7 @@ struct Services {
     RECORD_USER_SCOPE("ctx.backward");
     meters.time.end_set_up();
     meters.pace.note_backward();
+    late_determinism.check();
     at::autocast::clear_cache();  // The weights are about to change.
     parallel.backward(loss, options, loss_scale);
     metrics.note_loss(loss, /*counts=*/options.weight != 0);
@@ -57,6 +60,7 @@ struct Services {
   char** argv;
   std::vector<std::string> args;
   PlacementAudit audit;
+  LateDeterminismWarning late_determinism;
   UploadLane lane;
   RandomStreams random;
   DataParallel parallel;

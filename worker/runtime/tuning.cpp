@@ -2,6 +2,7 @@
 
 #include <ATen/Parallel.h>
 #include <malloc.h>
+#include <sys/resource.h>
 
 #include <csignal>
 #include <cstdio>
@@ -23,11 +24,20 @@ void keep_freed_memory(const Variables& environment) {
   if (!find_variable(environment, "MALLOC_TRIM_THRESHOLD_")) mallopt(M_TRIM_THRESHOLD, -1);
 }
 
+// Rank 0 holds two sockets for each rank, and the usual soft limit is 1024.
+void allow_many_open_files() {
+  rlimit limit{};
+  getrlimit(RLIMIT_NOFILE, &limit);
+  limit.rlim_cur = limit.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &limit);
+}
+
 }  // namespace
 
 void tune_process(const RankInfo& info, const Variables& environment) {
   keep_freed_memory(environment);
   reuse_host_tensors_memory();
+  allow_many_open_files();
   if (!find_variable(environment, kThreadsVariable)) {
     at::set_num_threads(threads_per_rank(usable_cores(), info.local_world_size));
   }

@@ -50,11 +50,46 @@ inline torch::nn::Sequential three_blocks(Mode mode) {
   return net;
 }
 
-// Collective. The values of a parameter or its gradient, which may be in pieces.
+struct Joined {
+  torch::Tensor whole;  // On the host.
+  bool has_same_bits_on_all_ranks;
+};
+
+// Collective. The values of parameters or gradients, which may be in pieces. All go in one gather,
+// since each small collective costs milliseconds on crowded cores or on a shared GPU.
+inline std::vector<Joined> join_each(const std::vector<torch::Tensor>& own,
+                                     const std::vector<torch::Tensor>& like) {
+  std::vector<torch::Tensor> bytes;
+  std::vector<std::int64_t> lengths;
+  std::vector<std::int64_t> is_piece;
+  for (std::size_t index = 0; index < own.size(); ++index) {
+    bytes.push_back(own[index].detach().clone().cpu().contiguous().flatten().view(torch::kByte));
+    lengths.push_back(bytes.back().numel());
+    is_piece.push_back(own[index].sizes() != like[index].sizes() ? 1 : 0);
+  }
+  const auto tables = torch::stack(
+      ctx().all_gather(torch::stack({torch::tensor(lengths), torch::tensor(is_piece)})));
+  std::vector<std::vector<torch::Tensor>> parts(own.size());
+  std::int64_t rank = 0;
+  for (const auto& of_rank : ctx().all_gather(torch::cat(bytes))) {
+    const auto split =
+        of_rank.split_with_sizes({tables[rank++][0].const_data_ptr<std::int64_t>(), own.size()});
+    for (std::size_t index = 0; index < own.size(); ++index) parts[index].push_back(split[index]);
+  }
+  const auto is_divided = tables.select(1, 1).any(0);
+  std::vector<Joined> all;
+  for (std::size_t index = 0; index < own.size(); ++index) {
+    const bool divided = is_divided.const_data_ptr<bool>()[index];
+    const auto values = divided ? torch::cat(parts[index]) : bytes[index];
+    const auto is_ours = [&](const torch::Tensor& theirs) { return theirs.equal(values); };
+    all.push_back({values.view(own[index].scalar_type()).view(like[index].sizes()),
+                   divided || std::ranges::all_of(parts[index], is_ours)});
+  }
+  return all;
+}
+
 inline torch::Tensor joined(const torch::Tensor& own, const torch::Tensor& like) {
-  auto values = own.detach().clone();
-  if (!ctx().any(values.sizes() != like.sizes())) return values;
-  return torch::cat(ctx().all_gather(values)).view(like.sizes());
+  return join_each({own}, {like})[0].whole.to(own.device());
 }
 
 // A model in some mode, and a plain copy that plays the one process that sees every batch whole.
@@ -70,10 +105,10 @@ struct DividedTwins {
     alone->to(ctx().device(), dtype);
     options.split = split_for(mode);
     replica = &ctx().replicate(net, options);
-    const auto own = net->parameters();
     const auto plain = alone->parameters();
+    const auto own = join_each(net->parameters(), plain);
     for (std::size_t index = 0; index < own.size(); ++index) {
-      plain[index].detach().copy_(joined(own[index], plain[index]));
+      plain[index].detach().copy_(own[index].whole);
     }
   }
 
@@ -99,10 +134,10 @@ struct DividedTwins {
   void expect_same_weights(double tolerance = 1e-10) const {
     const auto expected = alone->named_parameters();
     EXPECT_EQ(net->named_parameters().keys(), expected.keys());
-    for (const auto& parameter : net->named_parameters()) {
-      const auto whole = joined(*parameter, expected[parameter.key()]);
-      EXPECT_TRUE(near(whole, expected[parameter.key()], tolerance)) << parameter.key();
-      EXPECT_TRUE(same_bits_on_all_ranks(whole)) << parameter.key();
+    const auto own = join_each(net->parameters(), expected.values());
+    for (std::size_t index = 0; index < own.size(); ++index) {
+      EXPECT_TRUE(near(own[index].whole, *expected[index], tolerance)) << expected[index].key();
+      EXPECT_TRUE(own[index].has_same_bits_on_all_ranks) << expected[index].key();
     }
   }
 

@@ -6,6 +6,7 @@
 
 #include "tests/integration/on_every_rank/divided_twins.h"
 #include "tests/integration/on_every_rank/shared_dir.h"
+#include "tests/support/device_counts.h"
 #include "tests/support/sim/ledger.h"
 
 namespace {
@@ -93,12 +94,17 @@ TEST_F(Placement, AStepMovesNoWeightsAndHoldsNothingBack) {
   Twins<Mlp> twins;
   ddplaunch::AdamW optimizer(twins.net.parameters());
   const auto batch = five_wide(12);
+  DeviceCounts before;
   for (int step = 0; step < 6; ++step) {
-    if (step == 3) start_counting();  // The buckets and the optimizer's state are in place.
+    if (step == 3) {  // The buckets and the optimizer's state are in place.
+      start_counting();
+      before = device_counts();
+    }
     optimizer.zero_grad();
     twins.replicated_backward(batch);
     optimizer.step();
   }
+  EXPECT_EQ((device_counts() - before).host_waits, 0);
   EXPECT_EQ(added(&sim::Ledger::uploads), 0);
   EXPECT_EQ(added(&sim::Ledger::downloads), 0);
   EXPECT_EQ(added(&sim::Ledger::bytes), 0);

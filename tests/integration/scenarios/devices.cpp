@@ -155,3 +155,28 @@ SCENARIO(print_wrong_uploads) {
             << stats.active[0].peak << " blocks\n";
   return 0;
 }
+
+// As the ranks that get no sample of a short batch do. LibTorch may choose cuDNN for it.
+SCENARIO(attend_to_no_samples) {
+  at::globalContext().setSDPUseFlash(ctx.args().at(1) != "cudnn");
+  at::globalContext().setSDPUseMemEfficient(ctx.args().at(1) != "cudnn");
+  const auto on_device = torch::device(ctx.device()).dtype(torch::kBFloat16);
+  const auto input = torch::empty({0, 4, 128, 64}, on_device).requires_grad_();
+  const auto attend = [&] {
+    return torch::scaled_dot_product_attention(input, input, input, {}, 0, /*is_causal=*/true);
+  };
+  attend().sum().backward();
+  const c10::InferenceMode inference;
+  std::cout << "output " << attend().sizes() << ", gradient " << input.grad().sizes() << '\n';
+  return 0;
+}
+
+SCENARIO(turn_determinism_on) {
+  const bool was_on = at::globalContext().deterministicAlgorithms();
+  if (ctx.args().at(1) == "yes") at::globalContext().setDeterministicAlgorithms(true, false);
+  Scaled net;
+  ctx.replicate(net, {.check_drift = false});
+  train_briefly(ctx, net);
+  std::cout << c10::str("determinism was ", was_on ? "on" : "off", " at the start\n");
+  return 0;
+}

@@ -21,6 +21,8 @@ struct Driver {
   std::map<int, Stream> default_streams;
   std::deque<Stream> side_streams;
   std::map<const void*, Block> blocks;
+  DeviceCounts counts;
+  bool collectives_hang = false;
 };
 
 // Never destroyed, since LibTorch's own destructors call us.
@@ -29,14 +31,14 @@ Driver& driver() {
   return *only;
 }
 
-std::string variable(const char* name, const char* otherwise = "") {
-  const char* value = std::getenv(name);
-  return value != nullptr ? value : otherwise;
+bool is_slow(const char* kind) {
+  return variable("FAKE_CUDA_SLOW") == kind || variable("FAKE_CUDA_SLOW") == "all";
 }
 
 // Entries are N, GPU-N... or MIG-N-INSTANCE. This is as strict as CUDA may be: a space ends the
 // list, and so does the first MIG instance.
 std::vector<Gpu> read_visible_gpus() {
+  if (const auto only = variable("FAKE_CUDA_CGROUP"); !only.empty()) return {{std::stoi(only)}};
   std::vector<Gpu> gpus;
   std::istringstream entries(variable("CUDA_VISIBLE_DEVICES", "0,1,2,3"));
   for (std::string entry; std::getline(entries, entry, ',');) {
@@ -75,35 +77,51 @@ void say(const std::string& text) {
   std::fprintf(stderr, "[cuda] rank %s %s\n", variable("RANK", "0").c_str(), text.c_str());
 }
 
-void Stream::enqueue(std::function<void()> work) {
+void trace(const std::string& text) {
+  static const bool is_on = variable("FAKE_CUDA_TRACE") == "1";
+  if (is_on) say(text);
+}
+
+std::string variable(const char* name, const char* otherwise) {
+  const char* value = std::getenv(name);
+  return value != nullptr ? value : otherwise;
+}
+
+DeviceCounts& counts() { return driver().counts; }
+bool& collectives_hang() { return driver().collectives_hang; }
+
+void Stream::enqueue(const std::string& what, Work work) {
+  trace("stream " + std::to_string(number) + ": " + what);
   waiting.push_back(std::move(work));
   ++enqueued;
   if (!slow) drain();
 }
 
-void Stream::run_until(std::size_t ticket) {
-  while (done < ticket) {
-    const auto work = std::move(waiting.front());
+bool Stream::run_until(std::size_t ticket) {
+  for (; done < ticket; ++done) {
+    if (!waiting.front()()) return false;
     waiting.pop_front();
-    ++done;
-    work();
   }
+  return true;
 }
 
 Stream& stream_of(cudaStream_t handle) {
   if (handle != nullptr) return *reinterpret_cast<Stream*>(handle);
-  const Stream fresh{.slow = variable("FAKE_CUDA_SLOW") == "compute"};
+  const Stream fresh{.slow = is_slow("compute")};
   return driver().default_streams.emplace(current_device(), fresh).first->second;
 }
 
 cudaStream_t new_stream() {
-  driver().side_streams.push_back({.slow = variable("FAKE_CUDA_SLOW") == "copies"});
+  driver().side_streams.push_back(
+      {.number = driver().side_streams.size() + 1, .slow = is_slow("copies")});
   return reinterpret_cast<cudaStream_t>(&driver().side_streams.back());
 }
 
-void drain_all_streams() {
-  for (auto& entry : driver().default_streams) entry.second.drain();
-  for (Stream& stream : driver().side_streams) stream.drain();
+bool drain_all_streams() {
+  bool is_done = true;
+  for (auto& entry : driver().default_streams) is_done = entry.second.drain() && is_done;
+  for (Stream& stream : driver().side_streams) is_done = stream.drain() && is_done;
+  return is_done;
 }
 
 void* allocate(std::size_t bytes, int place) {
@@ -115,7 +133,6 @@ void* allocate(std::size_t bytes, int place) {
 }
 
 void release(void* start) {
-  drain_all_streams();
   driver().blocks.erase(start);
   std::free(start);
 }

@@ -9,12 +9,17 @@
 #include <string>
 #include <vector>
 
+#include "tests/support/device_counts.h"
+
 // A stand-in for the CUDA runtime and NCCL, preloaded under LibTorch's real CUDA build. It copies
 // memory and orders streams, but runs no kernel and exchanges nothing between ranks. It writes a
 // line to stderr for each context and each step in a communicator's life.
 //
-// FAKE_CUDA_SLOW=copies or =compute has the side streams, or the default stream, put all work off
-// until something waits for it. That is legal for a GPU, and turns a missing wait into wrong data.
+// FAKE_CUDA_SLOW=copies, =compute or =all has the side streams, the default stream or all of them
+// put work off until something waits for it. That is legal for a GPU, and turns a missing wait into
+// wrong data. FAKE_CUDA_KERNEL_US is the time that each kernel then takes.
+// FAKE_CUDA_TRACE=1 writes a line for each piece of work, with its stream, and for each host wait.
+// FAKE_CUDA_CGROUP=N hides all GPUs but that one, which CUDA_VISIBLE_DEVICES then knows as 0.
 namespace fake_cuda {
 
 inline constexpr int kGpus = 4;
@@ -34,21 +39,30 @@ bool has_context(int device);
 // Most of CUDA's calls make a context on the current device.
 void touch(const char* call);
 void say(const std::string& text);
+void trace(const std::string& text);
+std::string variable(const char* name, const char* otherwise = "");
+DeviceCounts& counts();
+// Set when another rank's GPU has hung, so that no later collective can end.
+bool& collectives_hang();
 
 struct Stream {
-  void enqueue(std::function<void()> work);
-  void run_until(std::size_t ticket);
-  void drain() { run_until(enqueued); }
+  // Work returns false if it hangs. So do the functions that run it.
+  using Work = std::function<bool()>;
 
+  void enqueue(const std::string& what, Work work);
+  bool run_until(std::size_t ticket);
+  bool drain() { return run_until(enqueued); }
+
+  std::size_t number = 0;  // The default stream's is 0.
   bool slow = false;
   std::size_t enqueued = 0;
   std::size_t done = 0;
-  std::deque<std::function<void()>> waiting{};
+  std::deque<Work> waiting{};
 };
 
 Stream& stream_of(cudaStream_t handle);
 cudaStream_t new_stream();
-void drain_all_streams();
+bool drain_all_streams();
 
 inline constexpr int kPinned = -1;
 inline constexpr int kPageable = -2;

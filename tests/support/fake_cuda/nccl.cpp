@@ -13,6 +13,7 @@ using namespace fake_cuda;
 struct ncclComm {  // NOLINT(readability-identifier-naming): NVIDIA chose the name.
   int device;
   int rank;
+  std::size_t ranks;
   std::atomic<bool> used = false;
 };
 
@@ -30,9 +31,20 @@ ncclResult_t announce(const char* step, ncclComm_t communicator) {
   return ncclSuccess;
 }
 
-ncclResult_t collective(const void* buffer, ncclComm_t communicator) {
+std::size_t size_of(ncclDataType_t type) {
+  if (type == ncclInt64 || type == ncclUint64 || type == ncclFloat64) return 8;
+  if (type == ncclInt32 || type == ncclUint32 || type == ncclFloat32) return 4;
+  return type == ncclFloat16 || type == ncclBfloat16 ? 2 : 1;
+}
+
+// `bytes` is the size of the whole tensor.
+ncclResult_t collective(const std::string& name, const void* buffer, std::size_t bytes,
+                        ncclComm_t communicator, cudaStream_t stream) {
   const auto held = lock();
   touch("a collective");
+  counts().collective_bytes += static_cast<std::int64_t>(name == "all-reduce" ? 2 * bytes : bytes);
+  stream_of(stream).enqueue(name + " of " + std::to_string(bytes) + " bytes",
+                            [hangs = collectives_hang()] { return !hangs; });
   if (!communicator->used.exchange(true)) announce("first collective", communicator);
   const bool in_place = buffer == nullptr || place_of(buffer) == communicator->device;
   return in_place && current_device() == communicator->device ? ncclSuccess : ncclInvalidArgument;
@@ -49,12 +61,13 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
   return ncclSuccess;
 }
 
-ncclResult_t ncclCommInitRankConfig(ncclComm_t* communicator, int, ncclUniqueId, int rank,
+ncclResult_t ncclCommInitRankConfig(ncclComm_t* communicator, int ranks, ncclUniqueId, int rank,
                                     ncclConfig_t*) {
   const auto held = lock();
   touch(__func__);
   if (has_fault(rank, "init")) return ncclSystemError;
-  *communicator = new ncclComm{current_device(), rank};
+  *communicator = new ncclComm{current_device(), rank, static_cast<std::size_t>(ranks)};
+  say("nccl may use " + variable("NCCL_ALGO", "every algorithm"));
   return announce("init", *communicator);
 }
 
@@ -72,21 +85,23 @@ ncclResult_t ncclCommAbort(ncclComm_t communicator) { return announce("abort", c
 ncclResult_t ncclGroupStart() { return ncclSuccess; }
 ncclResult_t ncclGroupEnd() { return ncclSuccess; }
 
-ncclResult_t ncclAllReduce(const void*, void* result, size_t, ncclDataType_t, ncclRedOp_t,
-                           ncclComm_t communicator, cudaStream_t) {
-  return collective(result, communicator);
+ncclResult_t ncclAllReduce(const void*, void* result, size_t count, ncclDataType_t type,
+                           ncclRedOp_t, ncclComm_t communicator, cudaStream_t stream) {
+  return collective("all-reduce", result, count * size_of(type), communicator, stream);
 }
-ncclResult_t ncclReduceScatter(const void*, void* result, size_t, ncclDataType_t, ncclRedOp_t,
-                               ncclComm_t communicator, cudaStream_t) {
-  return collective(result, communicator);
+ncclResult_t ncclReduceScatter(const void*, void* result, size_t count, ncclDataType_t type,
+                               ncclRedOp_t, ncclComm_t communicator, cudaStream_t stream) {
+  return collective("reduce-scatter", result, communicator->ranks * count * size_of(type),
+                    communicator, stream);
 }
-ncclResult_t ncclAllGather(const void*, void* result, size_t, ncclDataType_t,
-                           ncclComm_t communicator, cudaStream_t) {
-  return collective(result, communicator);
+ncclResult_t ncclAllGather(const void*, void* result, size_t count, ncclDataType_t type,
+                           ncclComm_t communicator, cudaStream_t stream) {
+  return collective("all-gather", result, communicator->ranks * count * size_of(type), communicator,
+                    stream);
 }
-ncclResult_t ncclBcast(void* buffer, size_t, ncclDataType_t, int, ncclComm_t communicator,
-                       cudaStream_t) {
-  return collective(buffer, communicator);
+ncclResult_t ncclBcast(void* buffer, size_t count, ncclDataType_t type, int,
+                       ncclComm_t communicator, cudaStream_t stream) {
+  return collective("broadcast", buffer, count * size_of(type), communicator, stream);
 }
 }
 // NOLINTEND(readability-*)

@@ -1,7 +1,11 @@
 // The part of the CUDA runtime that LibTorch calls on our paths.
 
+#include <unistd.h>
+
+#include <chrono>
 #include <cstdio>
 #include <cstring>
+#include <thread>
 
 #include "tests/support/fake_cuda/driver.h"
 
@@ -13,9 +17,7 @@ struct Event {
   Stream* stream = nullptr;
   std::size_t ticket = 0;
 
-  void complete() const {
-    if (stream != nullptr) stream->run_until(ticket);
-  }
+  bool complete() const { return stream == nullptr || stream->run_until(ticket); }
 };
 
 Event& event_of(cudaEvent_t handle) { return *reinterpret_cast<Event*>(handle); }
@@ -29,9 +31,31 @@ cudaError_t in_context(const char* call, Body body) {
   return cudaSuccess;
 }
 
-cudaError_t in_context(const char* call) {
-  return in_context(call, [] {});
+// The body of a call that blocks the host. `finish` returns false if the device hangs.
+template <class Finish>
+cudaError_t host_wait(const char* call, Finish finish) {
+  auto held = lock();
+  touch(call);
+  trace(std::string("the host waits in ") + call);
+  ++counts().host_waits;
+  if (finish()) return cudaSuccess;
+  held.unlock();
+  while (true) pause();
 }
+
+cudaError_t launch(const char* call, cudaStream_t stream) {
+  static const std::chrono::microseconds duration(std::stoi(variable("FAKE_CUDA_KERNEL_US", "0")));
+  return in_context(call, [&] {
+    ++counts().launches;
+    stream_of(stream).enqueue("kernel", [] {
+      std::this_thread::sleep_for(duration);
+      return true;
+    });
+  });
+}
+
+// What <<<...>>> has said of the next kernel.
+thread_local cudaStream_t next_kernels_stream = nullptr;
 
 cudaError_t answer(int* result, int value) {
   *result = value;
@@ -50,6 +74,18 @@ extern "C" {
 // How many copies have gone from pinned memory to a device on a side stream.
 int fake_cuda_overlapped_uploads() { return overlapped_uploads; }
 
+void rig_device_counts(DeviceCounts* copy) {
+  const auto held = lock();
+  *copy = counts();
+}
+
+// Every rank calls this at one point of the job, and one of them with true.
+void fake_cuda_hang(bool is_this_gpu) {
+  const auto held = lock();
+  collectives_hang() = true;
+  if (is_this_gpu) stream_of(nullptr).enqueue("endless kernel", [] { return false; });
+}
+
 cudaError_t cudaGetDeviceCount(int* count) {
   *count = static_cast<int>(visible_gpus().size());
   return *count > 0 ? cudaSuccess : cudaErrorNoDevice;
@@ -65,7 +101,7 @@ cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode*) { return
 cudaError_t cudaSetDevice(int device) {
   if (device < 0 || device >= std::ssize(visible_gpus())) return cudaErrorInvalidDevice;
   current_device() = device;
-  return in_context(__func__);
+  return in_context(__func__, [] {});
 }
 
 int cuDevicePrimaryCtxGetState(int device, unsigned*, int* active) {
@@ -97,6 +133,7 @@ cudaError_t cudaHostAlloc(void** start, size_t bytes, unsigned) {
   return in_context(__func__, [&] { *start = allocate(bytes, kPinned); });
 }
 cudaError_t cudaFree(void* start) {
+  host_wait(__func__, drain_all_streams);
   return in_context(__func__, [&] { release(start); });
 }
 cudaError_t cudaFreeHost(void* start) { return cudaFree(start); }
@@ -114,13 +151,23 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
                             cudaStream_t stream) {
   return in_context(__func__, [&] {
     if (stream != nullptr && place_of(from) == kPinned) ++overlapped_uploads;
-    stream_of(stream).enqueue([=] { std::memmove(to, from, bytes); });
-    if (place_of(from) == kPageable || place_of(to) == kPageable) stream_of(stream).drain();
+    const bool is_pageable = place_of(from) == kPageable || place_of(to) == kPageable;
+    stream_of(stream).enqueue("copy of " + std::to_string(bytes) + " bytes", [=] {
+      std::memmove(to, from, bytes);
+      return true;
+    });
+    if (!is_pageable) return;
+    ++counts().pageable_copies;
+    stream_of(stream).drain();
   });
 }
 cudaError_t cudaMemsetAsync(void* start, int value, size_t bytes, cudaStream_t stream) {
-  return in_context(__func__,
-                    [&] { stream_of(stream).enqueue([=] { std::memset(start, value, bytes); }); });
+  return in_context(__func__, [&] {
+    stream_of(stream).enqueue("memset", [=] {
+      std::memset(start, value, bytes);
+      return true;
+    });
+  });
 }
 
 cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
@@ -136,9 +183,9 @@ cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus* status)
   return in_context(__func__, [&] { *status = cudaStreamCaptureStatusNone; });
 }
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
-  return in_context(__func__, [&] { stream_of(stream).drain(); });
+  return host_wait(__func__, [&] { return stream_of(stream).drain(); });
 }
-cudaError_t cudaDeviceSynchronize() { return in_context(__func__, drain_all_streams); }
+cudaError_t cudaDeviceSynchronize() { return host_wait(__func__, drain_all_streams); }
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) {
   return in_context(__func__, [&] { *event = reinterpret_cast<cudaEvent_t>(new Event); });
@@ -155,11 +202,14 @@ cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, uns
 }
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned) {
   return in_context(__func__, [&] {
-    stream_of(stream).enqueue([as_recorded = event_of(event)] { as_recorded.complete(); });
+    const Event as_recorded = event_of(event);
+    if (as_recorded.stream == nullptr) return;
+    stream_of(stream).enqueue("waits for stream " + std::to_string(as_recorded.stream->number),
+                              [as_recorded] { return as_recorded.complete(); });
   });
 }
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
-  return in_context(__func__, [&] { event_of(event).complete(); });
+  return host_wait(__func__, [&] { return event_of(event).complete(); });
 }
 cudaError_t cudaEventQuery(cudaEvent_t event) {
   const auto held = lock();
@@ -168,12 +218,15 @@ cudaError_t cudaEventQuery(cudaEvent_t event) {
   return stream == nullptr || stream->done >= ticket ? cudaSuccess : cudaErrorNotReady;
 }
 
-cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t*, const void*, void**) {
-  return in_context(__func__);
+cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void*, void**) {
+  return launch(__func__, config->stream);
 }
-int __cudaLaunchKernel() { return in_context(__func__); }
+int __cudaLaunchKernel() { return launch(__func__, next_kernels_stream); }
 int __cudaGetKernel() { return 0; }
-int __cudaPushCallConfiguration() { return 0; }
+int __cudaPushCallConfiguration(dim3, dim3, size_t, cudaStream_t stream) {
+  next_kernels_stream = stream;
+  return 0;
+}
 int __cudaPopCallConfiguration() { return 0; }
 }
 // NOLINTEND(readability-*, bugprone-reserved-identifier)

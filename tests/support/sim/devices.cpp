@@ -23,6 +23,7 @@ using c10::Stream;
 struct Books {
   std::mutex mutex;
   std::array<Ledger, kDevices> ledgers;
+  DeviceCounts counts;
   std::map<const void*, std::size_t> pinned_blocks;
 };
 
@@ -136,9 +137,14 @@ struct Selection final : c10::impl::DeviceGuardImplInterface {
               c10::EventFlag /*flag*/) const override {}
   void block(void* /*event*/, const Stream& /*stream*/) const override {}
   bool queryEvent(void* /*event*/) const override { return true; }
-  void synchronizeEvent(void* /*event*/) const override {}
-  void synchronizeStream(const Stream& /*stream*/) const override {}
-  void synchronizeDevice(DeviceIndex device) const override { make_context(device); }
+  void synchronizeEvent(void* /*event*/) const override { count(&DeviceCounts::host_waits); }
+  void synchronizeStream(const Stream& /*stream*/) const override {
+    count(&DeviceCounts::host_waits);
+  }
+  void synchronizeDevice(DeviceIndex device) const override {
+    make_context(device);
+    count(&DeviceCounts::host_waits);
+  }
 };
 
 struct Hooks final : at::PrivateUse1HooksInterface {
@@ -178,6 +184,11 @@ void note(DeviceIndex device, const std::function<void(Ledger&)>& change) {
   change(books().ledgers.at(device));
 }
 
+void count(std::int64_t DeviceCounts::* field, std::int64_t amount) {
+  const std::scoped_lock lock(books().mutex);
+  books().counts.*field += amount;
+}
+
 bool is_pinned(const void* address) {
   const std::scoped_lock lock(books().mutex);
   auto after = books().pinned_blocks.upper_bound(address);
@@ -202,6 +213,11 @@ void grow(const c10::Storage& storage, std::size_t bytes) {
 }
 
 }  // namespace sim
+
+extern "C" [[gnu::visibility("default")]] void rig_device_counts(DeviceCounts* copy) {
+  const std::scoped_lock lock(sim::books().mutex);
+  *copy = sim::books().counts;
+}
 
 extern "C" [[gnu::visibility("default")]] void sim_ledger(int device, sim::Ledger* copy) {
   sim::note(static_cast<c10::DeviceIndex>(device),

@@ -66,6 +66,17 @@ class HostCall {
     return placed;
   }
 
+  std::int64_t largest_bytes() const {
+    std::size_t largest = 0;
+    for (const Loan& loan : loans_) largest = std::max(largest, loan.tensor.nbytes());
+    return static_cast<std::int64_t>(largest);
+  }
+  std::int64_t total_bytes() const {
+    std::size_t total = 0;
+    for (const Loan& loan : loans_) total += loan.tensor.nbytes();
+    return static_cast<std::int64_t>(total);
+  }
+
  private:
   struct Loan {
     at::Tensor tensor;
@@ -81,6 +92,20 @@ class HostCall {
 bool only_makes_a_view(const c10::FunctionSchema& schema) {
   const auto* alias = schema.returns().empty() ? nullptr : schema.returns()[0].alias_info();
   return (alias != nullptr && !alias->isWrite()) || schema.name() == "aten::set_";
+}
+
+void count_call(const std::string& name, const HostCall& call) {
+  if (name == "aten::_local_scalar_dense") {  // It is item().
+    count(&DeviceCounts::host_waits);
+  } else if (name == "c10d::allgather_") {  // Its outputs are a list, and as large as its input.
+    count(&DeviceCounts::collective_bytes, call.total_bytes() - call.largest_bytes());
+  } else if (name.starts_with("c10d::")) {
+    count(&DeviceCounts::collective_bytes,
+          call.largest_bytes() * (name == "c10d::allreduce_" ? 2 : 1));
+  } else {
+    count(&DeviceCounts::launches);
+    if (name == "aten::equal" || name == "aten::nonzero") count(&DeviceCounts::host_waits);
+  }
 }
 
 void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
@@ -103,6 +128,7 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   op.redispatchBoxed(cpu, stack);
   if (schema.name().starts_with("c10d::")) stack->back().toCustomClass<c10d::Work>()->wait();
   call.settle();
+  count_call(schema.name(), call);
   for (std::size_t index = base; index < stack->size(); ++index) {
     (*stack)[index] = map_tensors((*stack)[index],
                                   [&](const at::Tensor& result) { return call.take_back(result); });

@@ -5,6 +5,7 @@
 #include <functional>
 #include <string_view>
 
+#include "tests/support/device_counts.h"
 #include "tests/support/sim/ledger.h"
 
 // What the simulator's files share.
@@ -13,6 +14,7 @@ namespace sim {
 inline constexpr auto kType = c10::DeviceType::PrivateUse1;
 
 void note(c10::DeviceIndex device, const std::function<void(Ledger&)>& change);
+void count(std::int64_t DeviceCounts::* field, std::int64_t amount = 1);
 bool is_pinned(const void* address);
 
 // Allocates on the current device.

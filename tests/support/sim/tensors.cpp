@@ -38,8 +38,13 @@ const at::Tensor& resize(const at::Tensor& tensor, at::IntArrayRef sizes,
   return tensor;  // NOLINT(bugprone-return-const-ref-from-parameter): the operator's signature.
 }
 
-at::Tensor copy_from(const at::Tensor& from, const at::Tensor& to, bool /*non_blocking*/) {
+at::Tensor copy_from(const at::Tensor& from, const at::Tensor& to, bool non_blocking) {
   if (to.numel() == 0) return to;
+  if (from.is_cpu() || to.is_cpu()) {
+    const bool is_pageable = !is_pinned((from.is_cpu() ? from : to).const_data_ptr());
+    if (is_pageable) count(&DeviceCounts::pageable_copies);
+    if (!non_blocking || (is_pageable && to.is_cpu())) count(&DeviceCounts::host_waits);
+  }
   if (from.is_cpu()) {
     const bool pinned = is_pinned(from.const_data_ptr());
     note(to.device().index(), [&](Ledger& ledger) {
