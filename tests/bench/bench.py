@@ -49,9 +49,10 @@ def measure_check(contenders: Contenders, rounds: int) -> None:
     print(f"\nddplaunch check: {seconds:.2f} s. Goal, on two CPU ranks: under 3 s.")
 
 
-def count_gpus() -> int:
-    listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, check=True)
-    return sum(line.startswith("GPU") for line in listing.stdout.splitlines())
+def name_gpus() -> list[str]:
+    """Asks CUDA in another process, so that this one holds no context."""
+    code = "from torch.cuda import *\nfor gpu in range(device_count()): print(get_device_name(gpu))"
+    return subprocess.check_output([sys.executable, "-c", code], text=True).splitlines()
 
 
 MEASURES = {
@@ -77,8 +78,11 @@ def main() -> None:
     parser.add_argument("--nproc", type=int, help="default: 2, or 1 where there is one GPU")
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
+    gpus = name_gpus() if args.device == "cuda" else []
+    if args.device == "cuda" and not gpus:
+        parser.error("PyTorch finds no GPU. Check nvidia-smi, or add --device cpu.")
     if args.nproc is None:
-        args.nproc = 2 if args.device == "cpu" else min(2, count_gpus())
+        args.nproc = min(2, len(gpus)) if gpus else 2
     if args.rounds < 1 or args.nproc < 1:
         parser.error("--rounds and --nproc must be at least 1")
     chosen = args.parts or parts
@@ -86,7 +90,7 @@ def main() -> None:
 
     print(f"{args.nproc} {args.device} ranks, medians of {args.rounds} rounds", file=sys.stderr)
     if workloads := [name for name in WORKLOADS if name in chosen]:
-        measure_steps(contenders, workloads, args.rounds)
+        measure_steps(contenders, workloads, args.rounds, gpus[0] if gpus else None)
     for name, measure in MEASURES.items():
         if name in chosen:
             measure(contenders, args.rounds)

@@ -13,8 +13,11 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-WORKLOADS = ("mlp", "wide", "transformer", "conv")
-LOSS_TOLERANCE = 1e-4
+WORKLOADS = ("mlp", "wide", "transformer", "conv", "gpt2", "resnet50")
+MIXED_PRECISION_WORKLOADS = ("gpt2", "resnet50")
+# The table's names for our modes, and workloads.so's.
+OWN_MODES = {"whole": "default", "split": "split", "sharded": "sharded"}
+PEER_MODES = ("default", "tuned", "zero", "fsdp2", "compile", "reduce-overhead")
 DEADLINE_SECONDS = 900
 TORCHRUN = (sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1")
 # The allocator settings with which the peer is at its best.
@@ -23,10 +26,20 @@ TUNED_MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(16 << 30)
 
 @dataclass(frozen=True)
 class Result:
+    """What a run prints: peer_ddp.py describes the fields."""
+
     step_ms: float
+    items: int
     peak_mib: float
     losses: list[float]
     wall_seconds: float
+
+    @staticmethod
+    def read(output: str, wall_seconds: float) -> "Result":
+        line = next(line for line in output.splitlines() if line.startswith('{"step_ms"'))
+        # fmt and Python's json spell these differently.
+        figures = json.loads(line.replace("nan", "NaN").replace("inf", "Infinity"))
+        return Result(**figures, wall_seconds=wall_seconds)
 
 
 @dataclass(frozen=True)
@@ -65,14 +78,26 @@ class Contenders:
         return self._time([str(self.build_dir / "bin/ddplaunch"), "check", *choices], {})[1]
 
     def peer(self, *arguments: str, mode: str = "default") -> Result:
+        return self.run(mode, *arguments)
+
+    def run(self, mode: str, *arguments: str) -> Result:
+        return self._run(*self.command(mode, *arguments))
+
+    def command(self, mode: str, *arguments: str) -> tuple[list[str], dict[str, str]]:
+        """The words and variables for a mode of either side, or for the floor."""
+        if mode not in PEER_MODES:
+            return self.workload(*arguments, "--mode", OWN_MODES.get(mode, mode)), self._threads()
         torchrun = [*TORCHRUN, "--nproc-per-node", str(self.ranks)]
         script = str(Path(__file__).with_name("peer_ddp.py"))
-        variables = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+        variables = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", **self._threads()}
         if mode != "default":
             variables |= TUNED_MALLOC
         if self.device == "cpu":
             variables["CUDA_VISIBLE_DEVICES"] = ""
-        return self._run([*torchrun, script, *arguments, "--mode", mode], variables)
+        # With conda-forge's torch, Inductor's test for vector instructions needs this library.
+        if mode == "compile" and (sleef := Path(sys.prefix, "lib/libsleef.so.3")).exists():
+            variables["LD_PRELOAD"] = str(sleef)
+        return [*torchrun, script, *arguments, "--mode", mode], variables
 
     def workload(self, *arguments: str, backend: str = "auto", device: str = "") -> list[str]:
         launcher = [str(self.build_dir / "bin/ddplaunch"), "--nproc", str(self.ranks)]
@@ -80,12 +105,14 @@ class Contenders:
         return [*launcher, *choices, str(self.build_dir / "tests/workloads.so"), *arguments]
 
     def _run(self, command: list[str], variables: dict[str, str]) -> Result:
-        output, wall_seconds = self._time(command, variables)
-        return Result(**json.loads(output.splitlines()[-1]), wall_seconds=wall_seconds)
+        return Result.read(*self._time(command, variables))
+
+    def _threads(self) -> dict[str, str]:
+        threads = max(1, len(os.sched_getaffinity(0)) // self.ranks)
+        return {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads))}
 
     def _time(self, command: list[str], variables: dict[str, str]) -> tuple[str, float]:
-        threads = max(1, len(os.sched_getaffinity(0)) // self.ranks)
-        environment = {"OMP_NUM_THREADS": str(threads), **os.environ, **variables}
+        environment = {**os.environ, **self._threads(), **variables}
         start = time.perf_counter()
         done = subprocess.run(
             command,
@@ -120,9 +147,17 @@ def print_head(*titles: str) -> None:
     print("|---" * len(titles) + "|")
 
 
-def require_same_losses(ours: Result, peer: Result, what: str) -> float:
+def loss_tolerance(workload: str, device: str) -> float:
+    if workload in MIXED_PRECISION_WORKLOADS:
+        return 2e-2  # bfloat16 has 8 bits, and each mode rounds at other points.
+    return 1e-4 if device == "cpu" else 2e-3  # cuDNN computes convolutions with TF32's 11 bits.
+
+
+def require_same_losses(ours: Result, peer: Result, what: str, tolerance: float) -> float:
     """Exits unless the losses agree at every step. Returns the largest difference."""
+    if max(peer.losses) - min(peer.losses) < 5 * tolerance:
+        sys.exit(f"{what}: the loss hardly moves, so agreement would prove nothing: {peer.losses}")
     gaps = [abs(a - b) for a, b in zip(ours.losses, peer.losses, strict=True)]
-    if not all(gap <= LOSS_TOLERANCE for gap in gaps):
+    if not all(gap <= tolerance for gap in gaps):
         sys.exit(f"{what}: the losses differ.\nddplaunch: {ours.losses}\npeer: {peer.losses}")
     return max(gaps)

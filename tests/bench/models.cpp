@@ -1,5 +1,7 @@
 #include "tests/bench/models.h"
 
+#include <array>
+
 namespace {
 
 namespace nn = torch::nn;
@@ -52,9 +54,117 @@ void add_dense_layers(nn::Sequential& model, ddplaunch::Context* sharding,
   }
 }
 
+// The output layer shares the token embedding's weights.
+struct GptImpl : nn::Module {
+  GptImpl(std::int64_t vocabulary, std::int64_t length, std::int64_t width)
+      : tokens(register_parameter("tokens", 0.02 * torch::randn({vocabulary, width}))),
+        positions(register_parameter("positions", 0.02 * torch::randn({length, width}))),
+        body(register_module("body", nn::Sequential())) {}
+
+  torch::Tensor forward(const torch::Tensor& x) {
+    const auto hidden = body->forward(torch::embedding(tokens, x) + positions);
+    return torch::linear(hidden.flatten(0, 1), tokens);
+  }
+
+  torch::Tensor tokens;
+  torch::Tensor positions;
+  nn::Sequential body;
+};
+TORCH_MODULE(Gpt);
+
+Workload make_gpt2(const WorkloadOptions& options) {
+  const bool full = options.full_size;
+  const auto [vocabulary, length, width, layers] =
+      full ? std::array{50304, 1024, 768, 12} : std::array{4096, 128, 256, 4};
+  Gpt gpt(vocabulary, length, width);
+  for (int layer = 0; layer < layers; ++layer) {
+    add_layer(gpt->body, options.sharding, Block(width, width / 64));
+  }
+  gpt->body->push_back(nn::LayerNorm(std::vector<std::int64_t>{width}));
+  return {.model = nn::Sequential(gpt),
+          .input_shape = {full ? 8 : 4, length},
+          .steps = full ? 30 : 15,
+          .classes = vocabulary,
+          .micro_batches = full ? 4 : 2,
+          .reads_tokens = true,
+          .mixed_precision = true};
+}
+
+nn::Sequential conv_and_norm(std::int64_t inputs, std::int64_t outputs, std::int64_t size,
+                             std::int64_t stride = 1) {
+  const nn::Conv2d conv(
+      nn::Conv2dOptions(inputs, outputs, size).stride(stride).padding(size / 2).bias(false));
+  conv->weight.set_data(conv->weight.to(at::MemoryFormat::ChannelsLast));
+  return nn::Sequential(conv, nn::BatchNorm2d(outputs));
+}
+
+// ResNet's block, with the stride in its 3x3 convolution.
+struct BottleneckImpl : nn::Module {
+  BottleneckImpl(std::int64_t inputs, std::int64_t width, std::int64_t stride)
+      : narrow(register_module("narrow", conv_and_norm(inputs, width, 1))),
+        middle(register_module("middle", conv_and_norm(width, width, 3, stride))),
+        widen(register_module("widen", conv_and_norm(width, 4 * width, 1))) {
+    if (inputs == 4 * width) return;
+    shortcut = register_module("shortcut", conv_and_norm(inputs, 4 * width, 1, stride));
+  }
+
+  torch::Tensor forward(const torch::Tensor& x) {
+    const auto y = widen->forward(middle->forward(narrow->forward(x).relu_()).relu_());
+    return y.add_(shortcut ? shortcut->forward(x) : x).relu_();
+  }
+
+  nn::Sequential narrow;
+  nn::Sequential middle;
+  nn::Sequential widen;
+  nn::Sequential shortcut{nullptr};
+};
+TORCH_MODULE(Bottleneck);
+
+Workload make_resnet50(const WorkloadOptions& options) {
+  const bool full = options.full_size;
+  std::int64_t width = full ? 64 : 32;
+  nn::Sequential model = conv_and_norm(3, width, 7, 2);
+  model->push_back(nn::ReLU(nn::ReLUOptions(/*inplace=*/true)));
+  model->push_back(nn::MaxPool2d(nn::MaxPool2dOptions(3).stride(2).padding(1)));
+  std::int64_t inputs = width;
+  std::int64_t first_stride = 1;
+  for (const int depth : full ? std::array{3, 4, 6, 3} : std::array{1, 1, 1, 1}) {
+    for (int block = 0; block < depth; ++block) {
+      add_layer(model, options.sharding, Bottleneck(inputs, width, block == 0 ? first_stride : 1));
+      inputs = 4 * width;
+    }
+    width *= 2;
+    first_stride = 2;
+  }
+  model->push_back(nn::AdaptiveAvgPool2d(1));
+  model->push_back(nn::Flatten());
+  add_dense_layers(model, options.sharding, {inputs, 1000});
+  const std::int64_t pixels = full ? 224 : 96;
+  return {.model = model,
+          .input_shape = {full ? 128 : 16, 3, pixels, pixels},
+          .steps = full ? 30 : 15,
+          .classes = 1000,
+          .micro_batches = 2,
+          .mixed_precision = true};
+}
+
 }  // namespace
 
-Workload make_workload(const std::string& name, int times, ddplaunch::Context* sharding) {
+torch::data::Example<> Workload::draw_batch() const {
+  if (reads_tokens) {
+    const auto tokens = torch::randint(classes, input_shape, torch::kLong);
+    return {tokens, torch::randint(classes, input_shape, torch::kLong).flatten()};
+  }
+  const auto samples = torch::randn(input_shape);
+  return {mixed_precision ? samples.to(at::MemoryFormat::ChannelsLast) : samples,
+          torch::randint(classes, {input_shape[0]}, torch::kLong)};
+}
+
+Workload make_workload(const std::string& name, const WorkloadOptions& options) {
+  if (name == "gpt2") return make_gpt2(options);
+  if (name == "resnet50") return make_resnet50(options);
+  const int times = options.times;
+  ddplaunch::Context* const sharding = options.sharding;
   nn::Sequential model;
   if (name == "mlp") {
     add_dense_layers(model, sharding, {784, 256, 128, 10});

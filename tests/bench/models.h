@@ -6,12 +6,24 @@
 #include <string>
 #include <vector>
 
+// As in peer_models.py.
 struct Workload {
   torch::nn::Sequential model;
-  std::vector<std::int64_t> input_shape;  // Of one rank.
+  std::vector<std::int64_t> input_shape;  // One rank's micro-batch.
   int steps;
+  std::int64_t classes = 10;
+  int micro_batches = 1;
+  bool reads_tokens = false;
+  bool mixed_precision = false;
+
+  torch::data::Example<> draw_batch() const;
 };
 
-// As in peer_ddp.py: the same layers, in the same order, so that a seed gives the same weights.
-Workload make_workload(const std::string& name, int times = 1,
-                       ddplaunch::Context* sharding = nullptr);
+struct WorkloadOptions {
+  int times = 1;                           // The layers of wide and transformer.
+  bool full_size = false;                  // Of gpt2 and resnet50.
+  ddplaunch::Context* sharding = nullptr;  // Set, each block is a Sharded.
+};
+
+// The peer's layers in the peer's order, so that a seed gives the same weights.
+Workload make_workload(const std::string& name, const WorkloadOptions& options = {});

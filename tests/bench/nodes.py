@@ -1,6 +1,5 @@
 """Jobs of several nodes: a step across a link, many launchers at once, and a node's death."""
 
-import json
 import os
 import signal
 import socket
@@ -20,6 +19,7 @@ from contenders import (
     Contenders,
     Result,
     alternate,
+    loss_tolerance,
     print_row,
     require_same_losses,
 )
@@ -72,7 +72,7 @@ def run_on_both(
         if done.returncode != 0:
             sys.exit(f"{' '.join(first)} exited with {done.returncode}:\n{done.stderr}")
         other.wait(DEADLINE_SECONDS)
-    return Result(**json.loads(done.stdout.splitlines()[-1]), wall_seconds=0)
+    return Result.read(done.stdout, wall_seconds=0)
 
 
 def measure_steps(build_dir: Path, rounds: int) -> None:
@@ -96,7 +96,12 @@ def measure_steps(build_dir: Path, rounds: int) -> None:
                 ),
             }
             results = alternate(dict(runs), rounds)
-            require_same_losses(results["ours"][0], results["default"][0], f"{name} on two nodes")
+            require_same_losses(
+                results["ours"][0],
+                results["default"][0],
+                f"{name} on two nodes",
+                loss_tolerance(name, "cpu"),
+            )
             ms = {side: statistics.median(r.step_ms for r in results[side]) for side in runs}
             ratio = min(ms[mode] for mode in PEER_MODES) / ms["ours"]
             print_row(

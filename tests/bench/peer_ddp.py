@@ -1,110 +1,180 @@
-"""The peer to beat: PyTorch's DistributedDataParallel on the four standard workloads.
+"""The peer to beat: PyTorch's DistributedDataParallel and FSDP2 on the benchmark's workloads.
 
     torchrun --standalone --nproc-per-node 2 peer_ddp.py WORKLOAD [--mode MODE] [--steps N]
 
-Rank 0 prints one JSON line. `step_ms` is the median time of zero_grad, forward, backward and
-optimizer step, with the first fifth of the steps left out as warm-up. `peak_mib` is the largest
-resident size of any rank, or on GPUs its tensors' peak there.
-`losses` are rank 0's at each step, and workloads.cpp must print the same values, to rounding.
+Rank 0 prints one JSON line, as workloads.cpp does:
+  step_ms   The steps run in five groups, and the host waits for the device only between groups.
+            The first group is the warm-up. This is the median of the others' mean step.
+  items     The tokens or samples that all ranks take in one step.
+  peak_mib  The largest resident size of any rank, or on GPUs its tensors' peak there.
+  losses    Rank 0's at each step. workloads.cpp must print the same values, to rounding.
 
-Modes: `default` is what the tutorials show. `tuned` and `zero` are the peer at its best; run them
-with MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=17179869184. `floor` is forward and backward alone,
-with no exchange and no optimizer: the limit for any data-parallel step on these kernels.
+Modes:
+  default          What the tutorials show.
+  tuned            A fused optimizer and bucket views. The modes below have these too.
+  zero             ZeroRedundancyOptimizer.
+  fsdp2            fully_shard around each layer that workloads.cpp wraps in Sharded.
+  compile          torch.compile of the model and the loss.
+  reduce-overhead  The same with CUDA graphs.
 """
 
 import argparse
 import json
 import os
 import statistics
+import sys
 import time
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from peer_models import WORKLOADS, Block, Bottleneck, Workload
 from torch import Tensor, nn
-from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn import functional as F
+from torch.nn.parallel import DistributedDataParallel
 
-Workload = tuple[nn.Module, tuple[int, ...], int]  # model, one rank's input shape, default steps
-
-
-class Block(nn.Module):
-    """A pre-norm causal transformer block."""
-
-    def __init__(self, width: int, heads: int) -> None:
-        super().__init__()
-        self.heads = heads
-        self.norm1 = nn.LayerNorm(width)
-        self.qkv = nn.Linear(width, 3 * width)
-        self.out = nn.Linear(width, width)
-        self.norm2 = nn.LayerNorm(width)
-        self.up = nn.Linear(width, 4 * width)
-        self.down = nn.Linear(4 * width, width)
-
-    def forward(self, x: Tensor) -> Tensor:
-        batch, length, width = x.shape
-        qkv = self.qkv(self.norm1(x)).view(batch, length, 3, self.heads, -1)
-        q, k, v = qkv.permute(2, 0, 3, 1, 4).unbind(0)
-        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True)
-        x = x + self.out(mixed.transpose(1, 2).reshape(batch, length, width))
-        x = x + self.down(F.gelu(self.up(self.norm2(x))))
-        return x
-
-
-def mlp() -> Workload:
-    """Bound by per-step overhead and latency."""
-    layers = [nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 128), nn.ReLU(), nn.Linear(128, 10)]
-    return nn.Sequential(*layers), (64, 784), 500
-
-
-def conv() -> Workload:
-    """Bound by compute."""
-    layers: list[nn.Module] = []
-    for inputs, outputs in ((1, 32), (32, 64)):
-        layers += [nn.Conv2d(inputs, outputs, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)]
-    layers += [nn.Flatten(), nn.Linear(3136, 128), nn.ReLU(), nn.Linear(128, 10)]
-    return nn.Sequential(*layers), (64, 1, 28, 28), 40
-
-
-def wide() -> Workload:
-    """Bound by gradient exchange and the optimizer: 25 million parameters."""
-    layers = [layer for _ in range(6) for layer in (nn.Linear(2048, 2048), nn.ReLU())]
-    return nn.Sequential(*layers, nn.Linear(2048, 10)), (32, 2048), 15
-
-
-def transformer() -> Workload:
-    """Many small parameter tensors."""
-    blocks = [Block(256, 4) for _ in range(6)]
-    return nn.Sequential(*blocks, nn.Flatten(), nn.Linear(32 * 256, 10)), (4, 32, 256), 30
-
-
-WORKLOADS = {make.__name__: make for make in (mlp, conv, wide, transformer)}
+MODES = ("default", "tuned", "zero", "fsdp2", "compile", "reduce-overhead")
 LEARNING_RATE = 1e-5  # Low, so that the last loss is far from zero and worth comparing.
+GROUPS_OF_STEPS = 5
+
+
+class WithLoss(nn.Module):
+    """Lets torch.compile fuse the loss with the last layer."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, x: Tensor, y: Tensor) -> Tensor:
+        return F.cross_entropy(self.model(x), y)
+
+
+# Modules that only one mode needs are imported there, as the benchmark also times start-up.
+def shard(root: nn.Module, workload: Workload, device: torch.device) -> None:
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    mesh = dist.init_device_mesh(device.type, (dist.get_world_size(),))
+    # BatchNorm needs its weights in the dtype of its statistics, so only GPT-2 gathers in 16 bits.
+    dtype = torch.bfloat16 if workload.reads_tokens else None
+    policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32)
+    blocks = [module for module in root.modules() if isinstance(module, Block | Bottleneck)]
+    dense = [module for module in workload.model.children() if isinstance(module, nn.Linear)]
+    for module in [*blocks, *dense, root]:
+        fully_shard(module, mesh=mesh, mp_policy=policy)
+
+
+def require_vector_code() -> None:
+    from torch._inductor.cpu_vec_isa import valid_vec_isa_list
+
+    if not valid_vec_isa_list():
+        sys.exit(
+            "torch.compile finds no vector instructions, so the peer would be unfairly slow. It "
+            "needs a C++ compiler in CXX, and with conda-forge's torch libsleef in LD_PRELOAD."
+        )
 
 
 def make_optimizer(model: nn.Module, mode: str, lr: float) -> torch.optim.Optimizer:
-    if mode == "zero":
-        return ZeroRedundancyOptimizer(
-            model.parameters(),
-            torch.optim.AdamW,
-            parameters_as_bucket_view=True,
-            lr=lr,
-            fused=True,
-        )
-    return torch.optim.AdamW(model.parameters(), lr=lr, fused=mode == "tuned" or None)
+    if mode != "zero":
+        return torch.optim.AdamW(model.parameters(), lr=lr, fused=mode != "default" or None)
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    # A bucket view of a parameter would lose its channels-last layout.
+    views = all(parameter.is_contiguous() for parameter in model.parameters())
+    return ZeroRedundancyOptimizer(
+        model.parameters(), torch.optim.AdamW, parameters_as_bucket_view=views, lr=lr, fused=True
+    )
 
 
-def peak_mib() -> float:
+class Trainer:
+    def __init__(self, workload: Workload, mode: str, lr: float, device: torch.device) -> None:
+        self.workload, self.mode, self.device = workload, mode, device
+        torch.manual_seed(1 + dist.get_rank())
+        drawn = [workload.draw_batch() for _ in range(workload.micro_batches)]
+        self.batches = [(self.place(x), y.to(device)) for x, y in drawn]
+        self.model: nn.Module = WithLoss(workload.model).to(device)
+        if mode == "fsdp2":  # It takes only contiguous parameters.
+            shard(self.model, workload, device)
+        else:
+            for parameter in self.model.parameters():
+                parameter.data = self.place(parameter.data)
+            views = mode != "default"
+            self.model = DistributedDataParallel(self.model, gradient_as_bucket_view=views)
+        self.parameters = list(self.model.parameters())
+        self.optimizer = make_optimizer(self.model, mode, lr)
+        self.forward: Callable[[Tensor, Tensor], Tensor] = self.model
+        if mode in ("compile", "reduce-overhead"):
+            if device.type == "cpu":
+                require_vector_code()
+            self.forward = torch.compile(self.model, mode=None if mode == "compile" else mode)
+        # A CUDA graph's next replay overwrites its outputs, so .grad must not be one of them.
+        self.keeps_gradients = mode == "reduce-overhead" and workload.micro_batches > 1
+        if self.keeps_gradients:
+            for parameter in self.parameters:
+                parameter.grad = torch.zeros_like(parameter)
+
+    def place(self, tensor: Tensor) -> Tensor:
+        if self.workload.mixed_precision and tensor.dim() == 4:
+            return tensor.to(self.device, memory_format=torch.channels_last)
+        return tensor.to(self.device)
+
+    def backward(self, x: Tensor, y: Tensor, sync: bool) -> Tensor:
+        if self.mode == "reduce-overhead":
+            torch.compiler.cudagraph_mark_step_begin()
+        # FSDP2 reduces each micro-batch, as Sharded does: otherwise it holds whole gradients.
+        model, mixed = self.model, self.workload.mixed_precision
+        skips = isinstance(model, DistributedDataParallel) and not sync
+        with model.no_sync() if skips else nullcontext():  # type: ignore[operator]
+            with torch.autocast(self.device.type, torch.bfloat16) if mixed else nullcontext():
+                loss = self.forward(x, y)
+            (loss / len(self.batches) if len(self.batches) > 1 else loss).backward()
+        return loss.detach().clone() if self.mode == "reduce-overhead" else loss.detach()
+
+    def step(self) -> Tensor:
+        """Returns the last micro-batch's loss, without waiting for it."""
+        self.optimizer.zero_grad(set_to_none=not self.keeps_gradients)
+        for number, (x, y) in enumerate(self.batches, start=1):
+            loss = self.backward(x, y, sync=number == len(self.batches))
+        if self.workload.mixed_precision:
+            nn.utils.clip_grad_norm_(self.parameters, 1.0, foreach=True)
+        self.optimizer.step()
+        return loss
+
+
+def time_steps(trainer: Trainer, steps: int) -> tuple[float, list[float]]:
+    groups = min(steps, GROUPS_OF_STEPS)
+    seconds = []
+    losses: list[float] = []
+    for group in range(1, groups + 1):
+        count = steps * group // groups - len(losses)
+        start = time.perf_counter()
+        on_device = [trainer.step() for _ in range(count)]
+        if trainer.device.type == "cuda":
+            torch.cuda.synchronize()
+        seconds.append((time.perf_counter() - start) / count)
+        losses += [loss.item() for loss in on_device]
+    return 1e3 * statistics.median(seconds[len(seconds) // GROUPS_OF_STEPS :]), losses
+
+
+def peak_mib(device: torch.device) -> float:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated() / 2**20
     words = Path("/proc/self/status").read_text().split()
     return int(words[words.index("VmHWM:") + 1]) / 1024
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("workload", choices=WORKLOADS)
-    parser.add_argument("--mode", choices=["default", "tuned", "zero", "floor"], default="default")
+    parser.add_argument("--mode", choices=MODES, default="default")
     parser.add_argument("--steps", type=int)
     parser.add_argument("--lr", type=float, default=LEARNING_RATE)
+    parser.add_argument("--full-size", action="store_true", help="the default on GPUs")
+    parser.add_argument("--batch", type=int, help="samples in one rank's micro-batch")
     args = parser.parse_args()
 
     on_gpu = torch.cuda.is_available()
@@ -114,38 +184,20 @@ def main() -> None:
     dist.init_process_group("nccl" if on_gpu else "gloo")
 
     torch.manual_seed(0)
-    model, shape, steps = WORKLOADS[args.workload]()
-    model.to(device)
-    torch.manual_seed(1 + dist.get_rank())
-    x = torch.randn(shape).to(device)
-    y = torch.randint(10, shape[:1]).to(device)
-    if args.mode != "floor":
-        views = args.mode != "default"
-        model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=views)
-    optimizer = make_optimizer(model, args.mode, args.lr)
-
-    seconds = []
-    losses = []
+    workload = WORKLOADS[args.workload](args.full_size or on_gpu)
+    if args.batch:
+        workload = replace(workload, input_shape=(args.batch, *workload.input_shape[1:]))
+    torch.backends.cudnn.benchmark = workload.mixed_precision
+    trainer = Trainer(workload, args.mode, args.lr, device)
     dist.barrier()
-    for _ in range(args.steps or steps):
-        start = time.perf_counter()
-        optimizer.zero_grad()
-        loss = F.cross_entropy(model(x), y)
-        loss.backward()
-        if args.mode != "floor":
-            optimizer.step()
-        if on_gpu:
-            torch.cuda.synchronize()
-        seconds.append(time.perf_counter() - start)
-        losses.append(loss.item())
+    step_ms, losses = time_steps(trainer, args.steps or workload.steps)
 
-    peak = torch.tensor(torch.cuda.max_memory_allocated() / 2**20 if on_gpu else peak_mib()).to(
-        device
-    )
+    peak = torch.tensor(peak_mib(device), device=device)
     dist.all_reduce(peak, dist.ReduceOp.MAX)
     if dist.get_rank() == 0:
-        step_ms = round(1e3 * statistics.median(seconds[len(seconds) // 5 :]), 3)
-        print(json.dumps({"step_ms": step_ms, "peak_mib": peak.item(), "losses": losses}))
+        items = dist.get_world_size() * sum(y.numel() for _, y in trainer.batches)
+        figures = {"step_ms": step_ms, "items": items, "peak_mib": peak.item(), "losses": losses}
+        print(json.dumps(figures))
     dist.barrier()
     dist.destroy_process_group()
 

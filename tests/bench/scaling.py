@@ -5,7 +5,7 @@ import statistics
 from dataclasses import replace
 from functools import partial
 
-from contenders import Contenders, alternate, print_head, print_row
+from contenders import Contenders, alternate, loss_tolerance, print_head, print_row
 from steps import race
 
 # Fewer than usual, as a crowded step is several times as long.
@@ -29,13 +29,13 @@ def measure_crowding(contenders: Contenders, rounds: int) -> None:
     """Always on CPUs, as two ranks cannot share a GPU."""
     allowed = os.sched_getaffinity(0)
     os.sched_setaffinity(0, sorted(allowed)[:2])
-    print_head("On 2 cores", "Ranks", "Whole, ms", "Split", "The peer's best", "Never slower")
+    print_head("On 2 cores", "Ranks", "Whole, ms", "Split", "Peer tuned or zero", "Never slower")
     for workload, steps in CROWDED_STEPS.items():
         for ranks in (4, 8):
             crowd = replace(contenders, ranks=ranks, device="cpu")
             names = ["whole", "split", "tuned", "zero"]
             one = race(crowd, [workload, "--steps", str(steps)], names, rounds)
-            one.loss_gap()
+            one.loss_gap(loss_tolerance(workload, "cpu"))
             least = min(one.lead("whole"), one.lead("split"))
             print_row(
                 workload,

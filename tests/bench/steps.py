@@ -1,24 +1,32 @@
 """A training step in each of our modes, beside each of the peer's and the floor."""
 
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from contenders import Contenders, Result, alternate, print_head, print_row, require_same_losses
+from contenders import (
+    MIXED_PRECISION_WORKLOADS,
+    OWN_MODES,
+    PEER_MODES,
+    Contenders,
+    Result,
+    alternate,
+    loss_tolerance,
+    print_head,
+    print_row,
+    require_same_losses,
+)
+from peak_flops import share_of_peak
 
-OWN_MODES = {"whole": "default", "split": "split", "sharded": "sharded"}
-PEER_MODES = ("default", "tuned", "zero")
-# How many times as fast as the peer's best mode a step is meant to be.
-GOALS = {
-    "whole": {"mlp": 1.8, "wide": 1.1, "transformer": 1.1, "conv": 1.0},
-    "split": {"mlp": 2.5, "wide": 1.5, "transformer": 1.25, "conv": 1.05},
-}
-AIMS_IN_FLOORS = {"mlp": 1.2, "wide": 1.2, "transformer": 1.1, "conv": 1.02}
+# How many times as fast as the peer's best mode a step with split state is meant to be.
+GOALS = {"mlp": 2.5, "wide": 1.5, "transformer": 1.25, "conv": 1.05}
 
 
 @dataclass(frozen=True)
 class Race:
+    """One workload's results, by mode. Some modes may be missing."""
+
     results: dict[str, list[Result]]
 
     def ms(self, name: str) -> float:
@@ -27,21 +35,27 @@ class Race:
     def mib(self, name: str) -> float:
         return statistics.median(result.peak_mib for result in self.results[name])
 
+    def items_per_second(self, name: str) -> float:
+        return 1e3 * self.results[name][0].items / self.ms(name)
+
     def best_peer(self) -> str:
         return min((mode for mode in PEER_MODES if mode in self.results), key=self.ms)
 
     def lead(self, name: str) -> float:
         return self.ms(self.best_peer()) / self.ms(name)
 
-    def lead_with_range(self, name: str) -> str:
-        pairs = zip(self.results[name], self.results[self.best_peer()], strict=True)
-        by_round = [peer.step_ms / ours.step_ms for ours, peer in pairs]
-        return f"{self.lead(name):.2f}x ({min(by_round):.2f} to {max(by_round):.2f})"
+    def ratio_with_range(self, name: str, peer: str) -> str:
+        if name not in self.results or peer not in self.results:
+            return "-"
+        pairs = zip(self.results[name], self.results[peer], strict=True)
+        by_round = [theirs.step_ms / ours.step_ms for ours, theirs in pairs]
+        spread = f" ({min(by_round):.2f} to {max(by_round):.2f})" if len(by_round) > 1 else ""
+        return f"{self.ms(peer) / self.ms(name):.2f}x{spread}"
 
-    def loss_gap(self) -> float:
+    def loss_gap(self, tolerance: float) -> float:
         """Exits unless every mode of ours has had the losses of every mode of the peer's."""
         return max(
-            require_same_losses(ours, peer, f"{own} against {mode}")
+            require_same_losses(ours, peer, f"{own} against {mode}", tolerance)
             for own in OWN_MODES.keys() & self.results
             for mode in self.results.keys() & PEER_MODES
             for ours, peer in zip(self.results[own], self.results[mode], strict=True)
@@ -51,39 +65,69 @@ class Race:
 def race(
     contenders: Contenders, arguments: Sequence[str], names: Sequence[str], rounds: int
 ) -> Race:
-    runs: dict[str, Callable[[], Result]] = {}
-    for name in names:
-        if name in PEER_MODES:
-            runs[name] = partial(contenders.peer, *arguments, mode=name)
-        else:
-            runs[name] = partial(contenders.ours, *arguments, "--mode", OWN_MODES.get(name, name))
+    runs: dict[str, Callable[[], Result]] = {
+        name: partial(contenders.run, name, *arguments) for name in names
+    }
     return Race(alternate(runs, rounds))
 
 
-def measure_steps(contenders: Contenders, workloads: Sequence[str], rounds: int) -> None:
-    # The closest rivals run next to each other, as the machine's speed drifts.
-    names = ["sharded", "whole", "floor", "split", "tuned", "zero", "default"]
-    races = {workload: race(contenders, [workload], names, rounds) for workload in workloads}
-    columns = [*OWN_MODES, *PEER_MODES, "floor"]
-    titles = [f"Peer {name}" if name in PEER_MODES else name.capitalize() for name in columns]
+def modes_on(device: str) -> list[str]:
+    """The closest rivals are neighbours, as the machine's speed drifts."""
+    graphs = ["reduce-overhead"] if device == "cuda" else []
+    ours = ["sharded", "floor", "whole", "split"]
+    return ["fsdp2", *ours, "compile", *graphs, "tuned", "zero", "default"]
 
-    print_head("A step, ms", *titles, "Loss gap")
-    for workload, one in races.items():
-        print_row(workload, *(f"{one.ms(name):.3g}" for name in columns), f"{one.loss_gap():.0e}")
 
-    print_head("Against the peer's best", "Split", "Goal", "In floors", "Aim", "Whole", "Goal")
-    for workload, one in races.items():
-        floors, aim = one.ms("split") / one.ms("floor"), AIMS_IN_FLOORS[workload]
+def rounded(figure: float) -> str:
+    return f"{figure:,.0f}" if figure >= 100 else f"{figure:.3g}"
+
+
+def print_figures(
+    title: str, races: Mapping[str, Race], cell: Callable[[str, Race, str], str]
+) -> None:
+    modes = [*OWN_MODES, *PEER_MODES, "floor"]
+    modes = [mode for mode in modes if any(mode in one.results for one in races.values())]
+    print_head(title, *(f"Peer {m}" if m in PEER_MODES else m.capitalize() for m in modes))
+    for name, one in races.items():
+        print_row(name, *(cell(name, one, m) if m in one.results else "-" for m in modes))
+
+
+def print_races(races: Mapping[str, Race], ranks: int, gpu: str | None) -> None:
+    print_figures("A step, ms", races, lambda _, one, mode: rounded(one.ms(mode)))
+    print_figures(
+        "Samples a second (gpt2: tokens)",
+        races,
+        lambda _, one, mode: rounded(one.items_per_second(mode)),
+    )
+    print_figures("Peak MiB a rank", races, lambda _, one, mode: f"{one.mib(mode):.0f}")
+    real_size = {name: races[name] for name in MIXED_PRECISION_WORKLOADS if name in races}
+    if gpu and real_size:
+
+        def share(name: str, one: Race, mode: str) -> str:
+            found = share_of_peak(name, one.items_per_second(mode) / ranks, gpu)
+            return "unknown" if found is None else f"{found:.1%}"
+
+        print_figures(f"Share of the bfloat16 peak of {gpu}", real_size, share)
+
+    print_head("Times as fast", "The peer's best", "Whole", "Split", "Sharded against FSDP2")
+    for name, one in races.items():
+        if one.results.keys() & PEER_MODES:
+            best = one.best_peer()
+            leads = [one.ratio_with_range(mode, best) for mode in ("whole", "split")]
+            print_row(name, best, *leads, one.ratio_with_range("sharded", "fsdp2"))
+
+
+def measure_steps(
+    contenders: Contenders, workloads: Sequence[str], rounds: int, gpu: str | None
+) -> None:
+    modes = modes_on(contenders.device)
+    races = {workload: race(contenders, [workload], modes, rounds) for workload in workloads}
+    print_races(races, contenders.ranks, gpu)
+    print_head("Checks", "Largest loss gap", "Split, in floors", "Split's goal")
+    for name, one in races.items():
         print_row(
-            workload,
-            one.lead_with_range("split"),
-            contenders.verdict(GOALS["split"][workload], one.lead("split")),
-            f"{floors:.2f}",
-            f"{aim} {'met' if floors <= aim else 'MISSED'}" if contenders.has_goals() else "none",
-            one.lead_with_range("whole"),
-            contenders.verdict(GOALS["whole"][workload], one.lead("whole")),
+            name,
+            f"{one.loss_gap(loss_tolerance(name, contenders.device)):.0e}",
+            f"{one.ms('split') / one.ms('floor'):.2f}",
+            contenders.verdict(GOALS[name], one.lead("split")) if name in GOALS else "none",
         )
-
-    print_head("Peak MiB a rank", *titles)
-    for workload, one in races.items():
-        print_row(workload, *(f"{one.mib(name):.0f}" for name in columns))

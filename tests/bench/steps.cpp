@@ -1,0 +1,120 @@
+#include "tests/bench/steps.h"
+
+#include <ATen/DeviceAccelerator.h>
+#include <fmt/ranges.h>
+#include <torch/torch.h>
+
+#include "tests/bench/figures.h"
+#include "tests/bench/models.h"
+
+namespace {
+
+constexpr int kGroupsOfSteps = 5;
+
+Workload placed_workload(ddplaunch::Context& ctx, const StepOptions& options) {
+  torch::manual_seed(0);
+  Workload workload =
+      make_workload(options.workload, {.times = options.times,
+                                       .full_size = options.full_size || ctx.device().is_cuda(),
+                                       .sharding = options.mode == "sharded" ? &ctx : nullptr});
+  if (options.batch > 0) workload.input_shape[0] = options.batch;
+  at::globalContext().setBenchmarkCuDNN(workload.mixed_precision);
+  if (options.mode == "floor") {
+    workload.model->to(ctx.device());
+  } else {
+    const bool splits = options.mode != "default";
+    ctx.replicate(workload.model,
+                  {.split = splits ? ddplaunch::Split::kState : ddplaunch::Split::kNone});
+  }
+  return workload;
+}
+
+class Trainer {
+ public:
+  Trainer(ddplaunch::Context& ctx, const StepOptions& options)
+      : ctx_(ctx),
+        is_floor_(options.mode == "floor"),
+        logs_(options.logs),
+        workload_(placed_workload(ctx, options)),
+        parameters_(workload_.model->parameters()),
+        optimizer_(parameters_, torch::optim::AdamWOptions(options.learning_rate)) {
+    torch::manual_seed(1 + ctx.rank());
+    for (int number = 0; number < workload_.micro_batches; ++number) {
+      const auto [x, y] = workload_.draw_batch();
+      batches_.emplace_back(x.to(ctx.device()), y.to(ctx.device()));
+    }
+  }
+
+  int usual_steps() const { return workload_.steps; }
+  std::int64_t items() const { return std::ssize(batches_) * batches_[0].target.numel(); }
+
+  // Returns the last micro-batch's loss, without waiting for it.
+  torch::Tensor step() {
+    optimizer_.zero_grad();
+    torch::Tensor loss;
+    for (const auto& batch : batches_) {
+      loss = forward(batch);
+      is_floor_ ? loss.backward() : ctx_.backward(loss, {.sync = &batch == &batches_.back()});
+    }
+    if (is_floor_) return loss.detach();
+    if (workload_.mixed_precision) ctx_.clip_grad_norm(parameters_, 1.0);
+    optimizer_.step();
+    if (logs_) ctx_.log("loss", loss);
+    ctx_.step();
+    return loss.detach();
+  }
+
+ private:
+  torch::Tensor forward(const torch::data::Example<>& batch) {
+    const auto casts = ctx_.autocast(workload_.mixed_precision ? torch::kBFloat16 : torch::kFloat);
+    return torch::cross_entropy_loss(workload_.model->forward(batch.data), batch.target);
+  }
+
+  ddplaunch::Context& ctx_;
+  bool is_floor_;
+  bool logs_;
+  Workload workload_;
+  std::vector<torch::Tensor> parameters_;
+  ddplaunch::AdamW optimizer_;
+  std::vector<torch::data::Example<>> batches_;
+};
+
+double peak_device_mib(torch::Device device) {
+  const auto bytes = at::accelerator::getDeviceStats(device.index()).allocated_bytes[0].peak;
+  return static_cast<double>(bytes) / (1 << 20);
+}
+
+}  // namespace
+
+void await_device(const ddplaunch::Context& ctx) {
+  if (ctx.device().is_cuda()) torch::cuda::synchronize(ctx.device().index());
+}
+
+StepResult time_steps(ddplaunch::Context& ctx, const StepOptions& options) {
+  Trainer trainer(ctx, options);
+  const int steps = options.count > 0 ? options.count : trainer.usual_steps();
+  const int groups = std::min(steps, kGroupsOfSteps);
+  std::vector<double> step_ms;
+  std::vector<double> losses;
+  ctx.barrier();
+  for (int group = 1; group <= groups; ++group) {
+    std::vector<torch::Tensor> on_device(steps * group / groups - losses.size());
+    const double group_ms = milliseconds_for([&] {
+      for (torch::Tensor& loss : on_device) loss = trainer.step();
+      await_device(ctx);
+    });
+    step_ms.push_back(group_ms / static_cast<double>(on_device.size()));
+    for (const torch::Tensor& loss : on_device) losses.push_back(loss.item<double>());
+  }
+  return {median_after_warm_up(step_ms), ctx.world_size() * trainer.items(), losses};
+}
+
+void print_result(ddplaunch::Context& ctx, const StepResult& result) {
+  const auto peak =
+      torch::tensor(ctx.device().is_cpu() ? peak_mib() : peak_device_mib(ctx.device()));
+  ctx.all_reduce(peak, ddplaunch::Op::kMax);
+  if (!ctx.is_main()) return;
+  fmt::print(R"({{"step_ms": {}, "items": {}, "peak_mib": {}, "losses": {}}})"
+             "\n",
+             result.step_ms, result.items, peak.item<double>(), result.losses);
+}

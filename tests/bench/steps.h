@@ -1,0 +1,31 @@
+#pragma once
+
+#include <ddplaunch/ddplaunch.h>
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+// Training steps, run and reported as peer_ddp.py does.
+
+struct StepOptions {
+  std::string workload;
+  std::string mode = "default";
+  int count = 0;  // 0 is the workload's own number. So it is for `batch`.
+  int batch = 0;
+  int times = 1;
+  bool full_size = false;
+  bool logs = false;
+  double learning_rate = 1e-5;
+};
+
+struct StepResult {
+  double step_ms = 0;
+  std::int64_t items = 0;
+  std::vector<double> losses;
+};
+
+StepResult time_steps(ddplaunch::Context& ctx, const StepOptions& options);
+// Collective. Adds the ranks' peak memory.
+void print_result(ddplaunch::Context& ctx, const StepResult& result);
+void await_device(const ddplaunch::Context& ctx);
