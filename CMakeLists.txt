@@ -42,6 +42,13 @@ endif()
 
 add_compile_options(-Wall -Wextra -Wshadow)
 
+# How many of a target's files are compiled as one. scripts/lint asks for all of them.
+function(ddplaunch_batch_size target size)
+  if(NOT DDPLAUNCH_ONE_UNIT_A_TARGET)
+    set_target_properties(${target} PROPERTIES UNITY_BUILD_BATCH_SIZE ${size})
+  endif()
+endfunction()
+
 add_subdirectory(common)
 add_subdirectory(proto)
 add_subdirectory(launcher)

@@ -1,5 +1,9 @@
 find_package(ZLIB REQUIRED)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+# Their time is spent in LibTorch, and optimizing them would add a tenth to the tests' build.
+if(DDPLAUNCH_BUILD_TESTS)
+  add_compile_options(-O0)
+endif()
 
 foreach(name cart_pole gan minimal starter)
   ddplaunch_add_trainer(${name} ${name}/train.cpp)

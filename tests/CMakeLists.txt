@@ -8,7 +8,7 @@ set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 include_directories(${PROJECT_SOURCE_DIR})
 
-ddplaunch_add_trainer(workloads bench/models.cpp bench/saves.cpp bench/workloads.cpp)
+ddplaunch_add_trainer(workloads bench/models.cpp bench/saves.cpp bench/steps.cpp bench/workloads.cpp)
 set_target_properties(workloads PROPERTIES UNITY_BUILD ON)
 target_link_libraries(workloads PRIVATE CLI11::CLI11 fmt::fmt)
 
@@ -25,3 +25,16 @@ add_subdirectory(support)
 add_subdirectory(tree)
 add_subdirectory(unit)
 add_subdirectory(integration)
+add_subdirectory(kit)
+
+add_test(NAME Benchmark.arithmetic
+  COMMAND ${DDPLAUNCH_PEER_PYTHON} -B ${CMAKE_CURRENT_SOURCE_DIR}/bench/bench_test.py)
+set_tests_properties(Benchmark.arithmetic PROPERTIES LABELS unit TIMEOUT 120)
+
+# What scripts/test builds for --quick and for --libtorch.
+add_custom_target(quick_tests DEPENDS programs unit_tests runtime_tests on_every_rank)
+add_custom_target(libtorch_tests DEPENDS programs on_every_rank scenarios job_tests rig_launcher
+  fake_nvml sim_devices)
+if(DDPLAUNCH_WITH_CUDA)
+  add_dependencies(libtorch_tests fake_cuda)
+endif()

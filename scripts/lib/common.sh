@@ -10,6 +10,17 @@ fail() {
   exit "${2:-1}"
 }
 
+# Usage: print_time NAME SECONDS
+print_time() { printf 'time: %-12s %2d min %02d s\n' "$1" $(($2 / 60)) $(($2 % 60)); }
+
+# Usage: timed NAME COMMAND...
+# Runs the command and prints its time, which also goes into STAGE_TIMES_FILE if that is set.
+timed() {
+  local start=$SECONDS
+  "${@:2}"
+  print_time "$1" $((SECONDS - start)) | tee --append "${STAGE_TIMES_FILE:-/dev/null}"
+}
+
 # Sets `flavour` (cpu, cuda or wheel), `preset` (asan, tsan or none) and `build_dir`, and leaves the
 # other arguments in `rest`.
 choose_flavour() {
@@ -85,6 +96,7 @@ configure() {
   export PATH=$prefix/bin:$PATH
   export CCACHE_BASEDIR=$root
   export CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime
+  export CCACHE_DEPEND=1 # Otherwise a miss runs the preprocessor twice.
 
   local compiler=$prefix/bin/x86_64-conda-linux-gnu-g++
   local search=$prefix
@@ -99,6 +111,9 @@ configure() {
     -DDDPLAUNCH_PEER_PYTHON="$root/.env/$(peer_of "${flavour/cuda/cpu}")/bin/python"
     -DDDPLAUNCH_VIEWERS_PYTHON="$root/.env/viewers/bin/python"
   )
+  if [[ $flavour != cuda && -z $preset ]]; then
+    options+=(-DDDPLAUNCH_KIT_ENVIRONMENT="$(peer_of "$flavour")")
+  fi
   if [[ -n $preset ]]; then options+=(--preset "$preset"); fi
   if [[ $flavour != cpu ]]; then
     # Without these, LibTorch's CMake package takes the system's toolkit.
