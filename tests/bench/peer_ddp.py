@@ -54,9 +54,10 @@ class WithLoss(nn.Module):
 
 # Modules that only one mode needs are imported there, as the benchmark also times start-up.
 def shard(root: nn.Module, workload: Workload, device: torch.device) -> None:
+    from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-    mesh = dist.init_device_mesh(device.type, (dist.get_world_size(),))
+    mesh = init_device_mesh(device.type, (dist.get_world_size(),))
     # BatchNorm needs its weights in the dtype of its statistics, so only GPT-2 gathers in 16 bits.
     dtype = torch.bfloat16 if workload.reads_tokens else None
     policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32)

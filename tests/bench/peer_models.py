@@ -156,4 +156,4 @@ def flops_per_item(name: str, full_size: bool) -> float:
         workload = WORKLOADS[name](full_size)
         x, y = workload.draw_batch()
         workload.model(x).sum().backward()
-    return counter.get_total_flops() / y.numel()
+    return float(counter.get_total_flops()) / y.numel()

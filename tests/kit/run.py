@@ -22,7 +22,7 @@ from pathlib import Path
 
 from correctness import stage_one, stage_two
 from jobs import GRACE_SECONDS, Jobs, Suite, SuiteError, TimeLimitError
-from machine import Machine, CannotStartError, probe, require_fit
+from machine import CannotStartError, Machine, probe, require_fit
 from report import Report
 from speed import SpeedStage
 from target import Target

@@ -29,4 +29,6 @@ class Target:
             launcher = ["bash", script, str(ranks), *launcher]
         else:
             flags += ["--nproc", str(ranks)]
-        return jobs.run([*launcher, *flags, *arguments], self.variables(), code)
+        # These models are tiny. On a busy machine, more threads only wait for each other.
+        variables = {**self.variables(), "OMP_NUM_THREADS": "1"}
+        return jobs.run([*launcher, *flags, *arguments], variables, code)

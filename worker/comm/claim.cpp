@@ -91,8 +91,7 @@ void warn_of_hidden_peers(const std::vector<Claim>& claims) {
   log_warning(fmt::format(
       "ranks {} and {} are both on {}, but neither can see the other's GPU, as under srun "
       "--gpus-per-task. NCCL may then fail with 'invalid device ordinal', or do without NVLink. "
-      "Ask "
-      "Slurm for --gpus-per-node instead: each rank still takes only its own GPU.",
+      "Ask Slurm for --gpus-per-node instead: each rank still takes only its own GPU.",
       strangers->first.rank, strangers->second.rank, strangers->first.host));
 }
 

@@ -1,7 +1,6 @@
 // A rank's slice of a short batch can be empty. Before LibTorch 2.12, attention on such a slice may
 // go to cuDNN, as 16-bit attention does on an H100, and cuDNN then returns an undefined tensor.
-// This kernel sends empty inputs to the plain implementation, and all others to LibTorch's own
-// choice.
+// This kernel sends only empty inputs to the plain implementation.
 
 #include <ATen/ATen.h>
 #include <ATen/ops/scaled_dot_product_attention_native.h>

@@ -80,15 +80,18 @@ TEST(DividedFileErrors, ShapesAreThoseOfTheWholeAndAllRanksFailTogether) {
 }
 
 TEST(DividedFileErrors, StateFromBeforeTheSplitIsRefused) {
-  if (ctx().world_size() == 1) GTEST_SKIP() << "one rank's piece is the whole";
   Mlp net;
   ddplaunch::AdamW optimizer(net.parameters());
   net.forward(torch::ones({1, 5})).sum().backward();
   optimizer.step();
   ctx().replicate(net, {.split = ddplaunch::Split::kState});
   ctx().backward(net.forward(five_wide(1)).sum());
-  EXPECT_THAT(error_from([&] { optimizer.step(); }),
-              HasSubstr("state for all of parameter '0.weight'"));
+  if (ctx().world_size() == 1) {
+    EXPECT_NO_THROW(optimizer.step());  // One rank's piece is the whole.
+  } else {
+    EXPECT_THAT(error_from([&] { optimizer.step(); }),
+                HasSubstr("state for all of parameter '0.weight'"));
+  }
   EXPECT_EQ(net.hidden->weight.dim(), 2);
 }
 
