@@ -148,8 +148,9 @@ def print_head(*titles: str) -> None:
 
 
 def loss_tolerance(workload: str, device: str) -> float:
+    # bfloat16 has 8 bits, and each mode rounds at other points. GPT-2's many tokens even that out.
     if workload in MIXED_PRECISION_WORKLOADS:
-        return 2e-2  # bfloat16 has 8 bits, and each mode rounds at other points.
+        return 1e-2 if workload == "gpt2" else 2e-2
     return 1e-4 if device == "cpu" else 2e-3  # cuDNN computes convolutions with TF32's 11 bits.
 
 

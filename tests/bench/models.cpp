@@ -82,8 +82,8 @@ Workload make_gpt2(const WorkloadOptions& options) {
   }
   gpt->body->push_back(nn::LayerNorm(std::vector<std::int64_t>{width}));
   return {.model = nn::Sequential(gpt),
-          .input_shape = {full ? 8 : 4, length},
-          .steps = full ? 30 : 15,
+          .input_shape = {full ? 8 : 2, length},
+          .steps = full ? 30 : 10,
           .classes = vocabulary,
           .micro_batches = full ? 4 : 2,
           .reads_tokens = true,
@@ -141,8 +141,8 @@ Workload make_resnet50(const WorkloadOptions& options) {
   add_dense_layers(model, options.sharding, {inputs, 1000});
   const std::int64_t pixels = full ? 224 : 96;
   return {.model = model,
-          .input_shape = {full ? 128 : 16, 3, pixels, pixels},
-          .steps = full ? 30 : 15,
+          .input_shape = {full ? 128 : 8, 3, pixels, pixels},
+          .steps = full ? 30 : 10,
           .classes = 1000,
           .micro_batches = 2,
           .mixed_precision = true};

@@ -22,7 +22,6 @@ import argparse
 import json
 import os
 import statistics
-import sys
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -71,7 +70,7 @@ def require_vector_code() -> None:
     from torch._inductor.cpu_vec_isa import valid_vec_isa_list
 
     if not valid_vec_isa_list():
-        sys.exit(
+        raise RuntimeError(
             "torch.compile finds no vector instructions, so the peer would be unfairly slow. It "
             "needs a C++ compiler in CXX, and with conda-forge's torch libsleef in LD_PRELOAD."
         )

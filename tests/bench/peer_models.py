@@ -117,8 +117,8 @@ def gpt2(full_size: bool) -> Workload:
     vocabulary, length, width, layers = (50304, 1024, 768, 12) if full_size else (4096, 128, 256, 4)
     return Workload(
         Gpt(vocabulary, length, width, layers),
-        (8 if full_size else 4, length),
-        steps=30 if full_size else 15,
+        (8 if full_size else 2, length),
+        steps=30 if full_size else 10,
         classes=vocabulary,
         micro_batches=4 if full_size else 2,
         reads_tokens=True,
@@ -137,8 +137,8 @@ def resnet50(full_size: bool) -> Workload:
     model.extend([nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(inputs, 1000)])
     return Workload(
         model,
-        (128, 3, 224, 224) if full_size else (16, 3, 96, 96),
-        steps=30 if full_size else 15,
+        (128, 3, 224, 224) if full_size else (8, 3, 96, 96),
+        steps=30 if full_size else 10,
         classes=1000,
         micro_batches=2,
         mixed_precision=True,

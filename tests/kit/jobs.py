@@ -1,6 +1,7 @@
 """How a suite runs its commands: into the log, and within its time limit."""
 
 import os
+import re
 import shlex
 import signal
 import subprocess
@@ -11,7 +12,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 GRACE_SECONDS = 5
-CAUSES = ("[  FAILED  ]", "root cause:")  # How the line that explains a failure starts.
+# How the line that explains a failure starts, from GoogleTest, from ddplaunch and from Python.
+CAUSE = re.compile(r"\[  FAILED  \]|root cause:|(\[rank\d+\]: )?[\w.]+Error: ")
 Figures = Mapping[str, object]
 
 
@@ -61,7 +63,7 @@ class Jobs:
         output = self.log.read_bytes()[start:].decode(errors="replace")
         if process.returncode != code:
             lines = output.strip().splitlines() or ["no output"]
-            cause = next((line for line in lines if line.startswith(CAUSES)), lines[-1])
+            cause = next((line for line in lines if CAUSE.match(line)), lines[-1])
             raise SuiteError(f"exit code {process.returncode}, not {code}: {cause}")
         return output
 

@@ -57,14 +57,16 @@ class Kit(unittest.TestCase):
         suites = self.run_all(
             {
                 "fails": shell("echo root cause: rank 1; echo more; exit 3"),
+                "python": shell("echo '[rank0]: torch.OutOfMemoryError: 2 GiB'; echo ==; exit 1"),
                 "skips": shell("echo skipped: no namespaces; exit 77"),
                 "hangs": shell("echo $$ >../pid; exec sleep 600", seconds=1),
                 "raises": Suite("", 1, lambda jobs: json.loads("")),
                 "passes": shell("echo hello"),
             }
         )
-        self.assertEqual(self.report.failures(), ["fails", "skips", "hangs", "raises"])
+        self.assertEqual(self.report.failures(), ["fails", "python", "skips", "hangs", "raises"])
         self.assertEqual(suites["fails"]["reason"], "exit code 3, not 0: root cause: rank 1")
+        self.assertRegex(suites["python"]["reason"], "OutOfMemoryError: 2 GiB$")
         self.assertEqual(suites["hangs"]["status"], "timed out")
         self.assertFalse(Path("/proc", (self.folder / "pid").read_text().strip()).exists())
         self.assertEqual(suites["passes"]["figures"], {"output": "hello\n"})

@@ -24,6 +24,9 @@ fi
 mount --rbind "$root/.env" env
 mount -t tmpfs hidden "$root"
 [[ ! -e $root/CMakeLists.txt ]]
+# conda's torch.compile looks for headers where they were installed. The libraries stay hidden.
+mkdir -p "$root/.env/$2"
+ln -s "$PWD/env/$2/include" "$root/.env/$2/include"
 ip link set lo up
 kit=(env -i PATH=/usr/bin:/bin HOME="$PWD" CUDA_VISIBLE_DEVICES= PYTHONDONTWRITEBYTECODE=1
   CXX="$PWD/env/${2#peer-}/bin/x86_64-conda-linux-gnu-g++" "$PWD/env/$2/bin/python" kit.pyz)

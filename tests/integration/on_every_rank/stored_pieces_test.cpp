@@ -86,12 +86,8 @@ TEST(DividedFileErrors, StateFromBeforeTheSplitIsRefused) {
   optimizer.step();
   ctx().replicate(net, {.split = ddplaunch::Split::kState});
   ctx().backward(net.forward(five_wide(1)).sum());
-  if (ctx().world_size() == 1) {
-    EXPECT_NO_THROW(optimizer.step());  // One rank's piece is the whole.
-  } else {
-    EXPECT_THAT(error_from([&] { optimizer.step(); }),
-                HasSubstr("state for all of parameter '0.weight'"));
-  }
+  EXPECT_THAT(error_from([&] { optimizer.step(); }),
+              HasSubstr("state for all of parameter '0.weight'"));
   EXPECT_EQ(net.hidden->weight.dim(), 2);
 }
 
