@@ -49,7 +49,7 @@ std::optional<Nvml> load_nvml() {
 }
 
 // The one GPU that an entry of CUDA_VISIBLE_DEVICES names.
-std::optional<Gpu> resolve(const std::string& entry, const std::vector<Gpu>& installed) {
+std::optional<Gpu> gpu_named_by(const std::string& entry, const std::vector<Gpu>& installed) {
   if (installed.empty()) return std::nullopt;
   if (is_mig_instance(entry)) return Gpu{entry};  // NVML's list has no MIG instances.
   if (entry.starts_with("GPU-")) {
@@ -109,7 +109,7 @@ VisibleGpus visible_gpus(const std::vector<Gpu>& installed,
   VisibleGpus visible;
   std::set<std::string> uuids;
   for (const std::string& entry : entries) {
-    const auto gpu = resolve(entry, installed);
+    const auto gpu = gpu_named_by(entry, installed);
     if (!gpu) {
       visible.unknown_entry = entry;
       break;

@@ -10,9 +10,8 @@
 namespace {
 
 struct Scale : torch::nn::Module {
-  torch::Tensor forward(const torch::Tensor& x) {
-    return x * weight;
-  }  // NOLINT(*-const): for Sequential.
+  // NOLINTNEXTLINE(*-const): Sequential takes no const forward.
+  torch::Tensor forward(const torch::Tensor& x) { return x * weight; }
 
   torch::Tensor weight = register_parameter("weight", torch::ones(256));
 };
