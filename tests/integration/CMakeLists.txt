@@ -11,6 +11,8 @@ ddplaunch_add_trainer(scenarios
   scenarios/stored.cpp
   scenarios/watched.cpp)
 
+ddplaunch_add_trainer(trainer_0_3 ../released/trainer_0_3.cpp)
+
 add_executable(job_tests
   admission_test.cpp
   bad_input_test.cpp
@@ -32,6 +34,7 @@ add_executable(job_tests
   output_test.cpp
   placement_test.cpp
   preemption_test.cpp
+  released_test.cpp
   resume_test.cpp
   shared_memory_test.cpp
   signals_test.cpp
