@@ -26,10 +26,10 @@ DiskFile::DiskFile(std::filesystem::path path, FileDescriptor fd, std::uint64_t 
 DiskFile DiskFile::open(const std::filesystem::path& path) {
   // Without O_NONBLOCK, a named pipe would keep us here.
   FileDescriptor fd(::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
-  struct stat facts{};
-  if (!fd || fstat(fd.get(), &facts) != 0) throw read_error(path);
-  if (!S_ISREG(facts.st_mode)) throw Error("{} is not a regular file.", path.string());
-  return {path, std::move(fd), static_cast<std::uint64_t>(facts.st_size)};
+  struct stat info{};
+  if (!fd || fstat(fd.get(), &info) != 0) throw read_error(path);
+  if (!S_ISREG(info.st_mode)) throw Error("{} is not a regular file.", path.string());
+  return {path, std::move(fd), static_cast<std::uint64_t>(info.st_size)};
 }
 
 DiskFile DiskFile::create(const std::filesystem::path& path) {

@@ -6,10 +6,10 @@
 namespace ddplaunch {
 
 bool write_by_rename(const std::filesystem::path& path, std::string_view content) {
-  const std::filesystem::path draft = path.string() + ".part";
-  if (!(std::ofstream(draft, std::ios::binary) << content << std::flush)) return false;
+  const std::filesystem::path staging = path.string() + ".part";
+  if (!(std::ofstream(staging, std::ios::binary) << content << std::flush)) return false;
   std::error_code error;
-  std::filesystem::rename(draft, path, error);
+  std::filesystem::rename(staging, path, error);
   return !error;
 }
 

@@ -26,7 +26,7 @@ Addresses look_up(const std::string& host, std::uint16_t port, int flags) {
   return {error == 0 ? found : nullptr, freeaddrinfo};
 }
 
-std::pair<std::string, std::uint16_t> in_numbers(const sockaddr* address, socklen_t size) {
+std::pair<std::string, std::uint16_t> numeric_endpoint(const sockaddr* address, socklen_t size) {
   std::array<char, NI_MAXHOST> host{};
   std::array<char, NI_MAXSERV> port{'0'};
   getnameinfo(address, size, host.data(), host.size(), port.data(), port.size(),
@@ -34,11 +34,11 @@ std::pair<std::string, std::uint16_t> in_numbers(const sockaddr* address, sockle
   return {host.data(), static_cast<std::uint16_t>(std::stoi(port.data()))};
 }
 
-std::pair<std::string, std::uint16_t> own_end_of(const FileDescriptor& socket) {
+std::pair<std::string, std::uint16_t> local_endpoint_of(const FileDescriptor& socket) {
   sockaddr_storage address{};
   socklen_t size = sizeof address;
   getsockname(socket.get(), reinterpret_cast<sockaddr*>(&address), &size);
-  return in_numbers(reinterpret_cast<sockaddr*>(&address), size);
+  return numeric_endpoint(reinterpret_cast<sockaddr*>(&address), size);
 }
 
 }  // namespace
@@ -51,7 +51,7 @@ std::vector<std::string> resolve(const std::string& host) {
   std::vector<std::string> addresses;
   const Addresses found = look_up(host, 0, 0);
   for (const addrinfo* entry = found.get(); entry != nullptr; entry = entry->ai_next) {
-    std::string address = in_numbers(entry->ai_addr, entry->ai_addrlen).first;
+    std::string address = numeric_endpoint(entry->ai_addr, entry->ai_addrlen).first;
     if (std::ranges::count(addresses, address) == 0) addresses.push_back(std::move(address));
   }
   // IPv4 first, so that nodes agree whatever their own preference, and the families are not mixed.
@@ -70,7 +70,7 @@ std::optional<std::string> own_address_towards(const std::string& address) {
   if (!peer) return std::nullopt;
   const FileDescriptor probe(socket(peer->ai_family, SOCK_DGRAM | SOCK_CLOEXEC, 0));
   if (!probe || connect(probe.get(), peer->ai_addr, peer->ai_addrlen) != 0) return std::nullopt;
-  return own_end_of(probe).first;
+  return local_endpoint_of(probe).first;
 }
 
 Listener try_to_listen(const std::string& address, std::uint16_t port) {
@@ -86,7 +86,7 @@ Listener try_to_listen(const std::string& address, std::uint16_t port) {
       listen(listener.get(), SOMAXCONN) != 0) {
     return {.socket = {}, .error = {errno, std::generic_category()}};
   }
-  port = own_end_of(listener).second;
+  port = local_endpoint_of(listener).second;
   return {std::move(listener), port, address};
 }
 

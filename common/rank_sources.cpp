@@ -15,8 +15,8 @@
 namespace ddplaunch {
 namespace {
 
-constexpr int kMostRanks = std::numeric_limits<int>::max();
-constexpr std::uint16_t kUsualPort = 29500;
+constexpr int kMaxRanks = std::numeric_limits<int>::max();
+constexpr std::uint16_t kDefaultMasterPort = 29500;
 
 // The variables of one kind of launcher.
 struct RankSource {
@@ -73,7 +73,7 @@ class RankReader {
   RankInfo read() const {
     if (&source_ == kSlurmSource) return from_slurm();
     RankInfo info;
-    info.world_size = number(source_.size, 1, kMostRanks);
+    info.world_size = number(source_.size, 1, kMaxRanks);
     info.rank = number(source_.rank, 0, info.world_size - 1);
     if (info.world_size == 1) return info;
     // No default: with one, every rank of a node would take GPU 0.
@@ -83,14 +83,14 @@ class RankReader {
                                 : info.world_size;
     if (&source_ != kOurSource) {
       info.job = find_variable(variables_, source_.job).value_or("");
-      return with_meeting_place(info, "");
+      return with_master_endpoint(info, "");
     }
     info.master_addr = normalized(text("MASTER_ADDR"));
     info.master_port = static_cast<std::uint16_t>(number("MASTER_PORT", 1, 65535));
     info.launcher_serves_store =
         find_variable(variables_, "TORCHELASTIC_USE_AGENT_STORE") == "True";
     if (has("TORCHELASTIC_RESTART_COUNT")) {
-      info.restart_count = number("TORCHELASTIC_RESTART_COUNT", 0, kMostRanks);
+      info.restart_count = number("TORCHELASTIC_RESTART_COUNT", 0, kMaxRanks);
     }
     return info;
   }
@@ -105,10 +105,10 @@ class RankReader {
     info.local_rank = task->local_task;
     info.local_world_size = task->local_tasks;
     info.job = task->step;
-    return with_meeting_place(info, task->hosts[0]);
+    return with_master_endpoint(info, task->hosts[0]);
   }
 
-  RankInfo with_meeting_place(RankInfo info, const std::string& first_host) const {
+  RankInfo with_master_endpoint(RankInfo info, const std::string& first_host) const {
     const std::string otherwise =
         info.local_world_size == info.world_size ? kLoopbackAddress : first_host;
     info.master_addr = normalized(find_variable(variables_, "MASTER_ADDR").value_or(otherwise));
@@ -118,7 +118,7 @@ class RankReader {
                   "it to rank 0's host for all ranks, as with mpirun -x MASTER_ADDR=HOST.",
                   source_.size, info.world_size, source_.local_size, info.local_world_size);
     }
-    info.master_port = info.job.empty() ? kUsualPort : ports_of_job(info.job)[0];
+    info.master_port = info.job.empty() ? kDefaultMasterPort : ports_of_job(info.job)[0];
     if (has("MASTER_PORT")) {
       info.master_port = static_cast<std::uint16_t>(number("MASTER_PORT", 1, 65535));
     }

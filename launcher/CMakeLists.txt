@@ -17,7 +17,6 @@ add_library(ddplaunch_launcher_parts STATIC
   cli/new_project.cpp
   cli/parse.cpp
   cli/queries.cpp
-  cli/torchrun_flags.cpp
   cluster/gpus.cpp
   cluster/job_spec.cpp
   cluster/node_plan.cpp
@@ -29,14 +28,14 @@ add_library(ddplaunch_launcher_parts STATIC
   daemon/local_ranks.cpp
   daemon/progress_display.cpp
   daemon/save_requests.cpp
-  daemon/stack_requests.cpp
-  leader/hang_search.cpp
+  daemon/status_requests.cpp
+  leader/hang_detector.cpp
   leader/leader.cpp
   leader/nodes.cpp
-  net/gate.cpp
+  net/acceptor.cpp
   net/link.cpp
-  net/meeting.cpp
   net/proof.cpp
+  net/rendezvous.cpp
   output/capture.cpp
   output/lines.cpp
   output/log_layout.cpp
@@ -54,8 +53,8 @@ add_library(ddplaunch_launcher_parts STATIC
   report/progress_text.cpp
   report/summary.cpp
   supervisor/hang.cpp
+  supervisor/membership.cpp
   supervisor/outcome.cpp
-  supervisor/roster.cpp
   supervisor/supervisor.cpp)
 # Asio's headers take longer than any of these files.
 set_target_properties(ddplaunch_launcher_parts PROPERTIES UNITY_BUILD ON)

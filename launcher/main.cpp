@@ -22,7 +22,8 @@ namespace {
 }
 
 int launch(int argc, char** argv) {
-  if (argc > 2 && std::string_view(argv[1]) == kHoldArgument) exec_under_debugger(argv + 2);
+  if (argc > 2 && std::string_view(argv[1]) == kAwaitDebuggerArgument)
+    exec_under_debugger(argv + 2);
   // If our parent ignored this, the kernel would discard the ranks' exit codes.
   std::signal(SIGCHLD, SIG_DFL);
   // If it closed one of these, our next file would take its place and get the job's output.

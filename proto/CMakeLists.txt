@@ -6,7 +6,7 @@ add_library(ddplaunch_proto STATIC
   error_file.cpp
   manifest.cpp
   messages.cpp
-  progress.cpp
+  status_table.cpp
   trainer_note.cpp)
 target_include_directories(ddplaunch_proto SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
 target_link_libraries(ddplaunch_proto PUBLIC ddplaunch_common PRIVATE Boost::json)

@@ -9,7 +9,7 @@
 
 namespace ddplaunch::proto {
 
-BOOST_DESCRIBE_ENUM(Order, kNone, kSaveAndRegroup, kSaveAndStop, kAbandon)
+BOOST_DESCRIBE_ENUM(StopOrder, kNone, kSaveAndRegroup, kSaveAndStop, kAbandon)
 BOOST_DESCRIBE_STRUCT(Progress, (), (calls, last_call, waiting, step, beats, unreached_call))
 BOOST_DESCRIBE_STRUCT(Hello, (), (nonce))
 BOOST_DESCRIBE_STRUCT(Join, (), (job, nonce, proof, host, ranks, node_rank, settings))
@@ -22,13 +22,13 @@ BOOST_DESCRIBE_STRUCT(RankExited, (),
 BOOST_DESCRIBE_STRUCT(StopRequested, (), (signal))
 BOOST_DESCRIBE_STRUCT(CannotStart, (), (code, reason))
 BOOST_DESCRIBE_STRUCT(Query, (), (id, wants_stacks))
-BOOST_DESCRIBE_STRUCT(SeenRank, (),
+BOOST_DESCRIBE_STRUCT(RankDetails, (),
                       (status, progress, output_is_blocked, stack, why_no_stack, said))
-BOOST_DESCRIBE_STRUCT(Sighting, (), (id, ranks))
+BOOST_DESCRIBE_STRUCT(StatusReply, (), (id, ranks))
 BOOST_DESCRIBE_STRUCT(Notice, (), (text))
 BOOST_DESCRIBE_STRUCT(Start, (), (attempt, node_rank, nodes, first_rank, world_size, store_port))
 BOOST_DESCRIBE_STRUCT(Signal, (), (signal, order))
-BOOST_DESCRIBE_STRUCT(Survey, (), (id, wants_stacks, only_of))
+BOOST_DESCRIBE_STRUCT(StatusRequest, (), (id, wants_stacks, only_of))
 BOOST_DESCRIBE_STRUCT(Ending, (), (exit_code, culprit, is_hang, headline, summary, restart, said))
 
 namespace {

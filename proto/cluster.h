@@ -10,7 +10,7 @@
 
 #include "proto/control.h"
 #include "proto/messages.h"
-#include "proto/progress.h"
+#include "proto/status_table.h"
 
 // What a job's launchers say to its leader, which is node 0's, and what it answers. Node 0 talks to
 // its own leader in the same words. Ranks are numbered across the job.
@@ -78,7 +78,7 @@ struct Query {
   bool wants_stacks = false;
 };
 
-struct SeenRank {
+struct RankDetails {
   RankStatus status;
   Progress progress{};
   bool output_is_blocked = false;
@@ -88,9 +88,9 @@ struct SeenRank {
   std::string said{};
 };
 
-struct Sighting {
+struct StatusReply {
   std::uint64_t id = 0;
-  std::vector<SeenRank> ranks{};
+  std::vector<RankDetails> ranks{};
 };
 
 // From the leader.
@@ -110,10 +110,10 @@ struct Start {
 
 struct Signal {
   int signal = 0;  // 0 gives only the order.
-  Order order = Order::kNone;
+  StopOrder order = StopOrder::kNone;
 };
 
-struct Survey {
+struct StatusRequest {
   std::uint64_t id = 0;
   bool wants_stacks = false;
   std::optional<int> only_of{};  // The one rank whose stack is wanted.
@@ -132,7 +132,7 @@ struct Ending {
 
 using ClusterMessage =
     std::variant<Hello, Join, Welcome, Refusal, Heartbeat, RankExited, StopRequested, CannotStart,
-                 Query, Sighting, Notice, Start, Signal, Survey, Ending>;
+                 Query, StatusReply, Notice, Start, Signal, StatusRequest, Ending>;
 
 // One line of JSON with its newline.
 std::string encode_for_cluster(const ClusterMessage& message);

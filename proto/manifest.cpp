@@ -18,7 +18,7 @@ BOOST_DESCRIBE_STRUCT(Manifest, (), (version, step, world_size, time, best, file
 namespace {
 
 constexpr std::size_t kMaxManifestBytes = std::size_t{64} << 20U;
-constexpr std::size_t kVerifyPieceBytes = std::size_t{1} << 20U;
+constexpr std::size_t kVerifyChunkBytes = std::size_t{1} << 20U;
 
 }  // namespace
 
@@ -42,9 +42,9 @@ Manifest decode_manifest(std::string_view text) {
   Manifest manifest;
   try {
     const json::value fields = parse_json(text);
-    if (const auto version = fields.at("version").as_int64(); version > kVersionWithPieces) {
+    if (const auto version = fields.at("version").as_int64(); version > kVersionWithShards) {
       throw NewerFormat("its format is version {}, and this ddplaunch reads up to version {}.",
-                        version, kVersionWithPieces);
+                        version, kVersionWithShards);
     }
     manifest = json::value_to<Manifest>(fields);
   } catch (const boost::system::system_error& error) {
@@ -73,11 +73,11 @@ void verify_file(const std::filesystem::path& checkpoint, const StoredFile& file
     throw Error("{} has {} bytes, but {} were written.", file.name, found.size(), file.bytes);
   }
   Checksum checksum;
-  std::string piece;
-  for (std::uint64_t done = 0; done < file.bytes; done += piece.size()) {
-    piece.resize(std::min<std::uint64_t>(kVerifyPieceBytes, file.bytes - done));
-    found.read_at(done, piece);
-    checksum.add(piece);
+  std::string chunk;
+  for (std::uint64_t done = 0; done < file.bytes; done += chunk.size()) {
+    chunk.resize(std::min<std::uint64_t>(kVerifyChunkBytes, file.bytes - done));
+    found.read_at(done, chunk);
+    checksum.add(chunk);
     on_progress();
   }
   if (checksum.text() != file.xxh3) throw Error("{} does not match its checksum.", file.name);

@@ -19,7 +19,7 @@ inline constexpr std::string_view kSharedFiles = "shared-";
 inline constexpr std::string_view kRankFiles = "rank-";
 
 // The latest version of the format, in which a tensor may be in pieces.
-inline constexpr std::int64_t kVersionWithPieces = 2;
+inline constexpr std::int64_t kVersionWithShards = 2;
 
 struct StoredFile {
   std::string name;

@@ -10,7 +10,7 @@
 namespace ddplaunch::proto {
 
 BOOST_DESCRIBE_STRUCT(CheckPassed, (), (name, seconds))
-BOOST_DESCRIBE_STRUCT(Equipment, (),
+BOOST_DESCRIBE_STRUCT(DeviceInfo, (),
                       (host, device, model, uuid, backend, libtorch, cuda_runtime, cuda_driver,
                        nccl))
 BOOST_DESCRIBE_STRUCT(AllReduceTime, (), (bytes, seconds))

@@ -37,7 +37,7 @@ struct CheckPassed {
 };
 
 // What a rank runs on. A field that does not apply is empty.
-struct Equipment {
+struct DeviceInfo {
   std::string host;
   std::string device;
   std::string model;
@@ -48,7 +48,7 @@ struct Equipment {
   std::string cuda_driver;
   std::string nccl;
 
-  bool operator==(const Equipment&) const = default;
+  bool operator==(const DeviceInfo&) const = default;
 };
 
 // The median time of one all-reduce, from the call until the device is idle.
@@ -66,7 +66,7 @@ struct PeakMemory {
   bool operator==(const PeakMemory&) const = default;
 };
 
-using Message = std::variant<Failure, CheckPassed, Equipment, AllReduceTime, PeakMemory>;
+using Message = std::variant<Failure, CheckPassed, DeviceInfo, AllReduceTime, PeakMemory>;
 
 // All that one worker says fits in a pipe, so that reporting never blocks.
 inline constexpr std::size_t kMaxLineBytes = 50'000;

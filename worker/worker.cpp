@@ -26,10 +26,10 @@ namespace ddplaunch {
 namespace {
 
 // With no launcher, nobody reads it.
-proto::ProgressBoard find_board(const RankInfo& info) {
+proto::StatusTable find_board(const RankInfo& info) {
   FileDescriptor memory = take_inherited(kProgressFdVariable);
-  return memory ? proto::ProgressBoard::open(std::move(memory), info.local_world_size)
-                : proto::ProgressBoard::create(info.local_world_size);
+  return memory ? proto::StatusTable::open(std::move(memory), info.local_world_size)
+                : proto::StatusTable::create(info.local_world_size);
 }
 
 // Failures end the process from in here, so that they are reported before any connection closes.
@@ -103,7 +103,7 @@ int run_rank(TrainerEntry linked_in, char** trainer_argv, LauncherLink& link) {
   Lockstep lockstep(find_board(info), info);
   watch_stacks([lockstep, rank = info.rank, alone = !link.has_launcher()](const std::string& stack,
                                                                           bool crashed) {
-    lockstep.post_stack(stack);
+    lockstep.publish_stack(stack);
     if (alone) {
       log_error(fmt::format("rank {} {} in:\n{}", rank, crashed ? "crashed" : "is", stack));
     }

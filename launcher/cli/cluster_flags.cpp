@@ -123,7 +123,7 @@ ClusterFlags::ClusterFlags(FlagSet& flags, CommandLine& line)
   flags.add({"--rdzv-conf", "LIST", nullptr, {"PET_RDZV_CONF"}}, as_typed, conf_);
 }
 
-void ClusterFlags::settle(const Variables& environment) {
+void ClusterFlags::finalize(const Variables& environment) {
   if (standalone_) {
     cluster_ = {};
     line_.naming.run_id.reset();
@@ -141,9 +141,9 @@ void ClusterFlags::settle(const Variables& environment) {
                 cluster_.node_rank.value_or(0), nodes_given_.value_or("--nnodes is 1"));
   }
   if (cluster_.spans_nodes()) {
-    settle_several_nodes(environment);
+    finalize_multi_node(environment);
   } else {
-    settle_one_node();
+    finalize_single_node();
   }
 }
 
@@ -194,13 +194,13 @@ void ClusterFlags::take_from_slurm(const SlurmTask& task) {
 }
 
 // With c10d the endpoint is for launchers to meet, and there is only this one.
-void ClusterFlags::settle_one_node() {
+void ClusterFlags::finalize_single_node() {
   if (!is_static_) return;
   line_.naming.master_addr = host_;
   line_.naming.master_port = port_.value_or(0);
 }
 
-void ClusterFlags::settle_several_nodes(const Variables& environment) {
+void ClusterFlags::finalize_multi_node(const Variables& environment) {
   if (host_.value_or("").empty() || port_ == 0) {
     throw Error(kExitUsage,
                 "{}, but nothing says where the nodes meet. Give each the same --master-addr HOST, "
@@ -218,8 +218,8 @@ void ClusterFlags::settle_several_nodes(const Variables& environment) {
   cluster_.join_timeout = join_timeout_.value_or(cluster_.join_timeout);
   if (secret_file_) {
     cluster_.secret = read_secret(*secret_file_);
-  } else if (environment.contains(
-                 kSecretVariable)) {  // Empty is a mistake, and must not open the job.
+  } else if (environment.contains(kSecretVariable)) {
+    // An empty secret is an error. It must not leave the job open to everyone.
     cluster_.secret = cleaned_secret(environment.at(kSecretVariable), kSecretVariable);
   }
 }

@@ -17,13 +17,13 @@ class ClusterFlags {
   ClusterFlags& operator=(const ClusterFlags&) = delete;
 
   // After parsing, works out what they mean together. Throws a usage Error.
-  void settle(const Variables& environment);
+  void finalize(const Variables& environment);
 
  private:
   void take_endpoint();
   void take_from_slurm(const SlurmTask& task);
-  void settle_one_node();
-  void settle_several_nodes(const Variables& environment);
+  void finalize_single_node();
+  void finalize_multi_node(const Variables& environment);
   void take_rendezvous_conf();
 
   CommandLine& line_;

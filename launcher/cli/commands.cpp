@@ -17,13 +17,13 @@ namespace ddplaunch {
 namespace {
 
 // Starting NVML can take many seconds on a node with many idle GPUs.
-constexpr std::chrono::minutes kDriverPatience(5);
+constexpr std::chrono::minutes kDriverTimeout(5);
 
 JobSpec plan_job(const CommandLine& line, Program program, bool worker_has_cuda,
-                 const Variables& environment, std::chrono::milliseconds driver_patience) {
+                 const Variables& environment, std::chrono::milliseconds driver_timeout) {
   Node node{.cores = usable_cores(), .gpus = {}, .worker_has_cuda = worker_has_cuda};
   if (device_implied_by(line.settings) != DeviceKind::kCpu) {
-    node.gpus = installed_gpus(driver_patience);
+    node.gpus = installed_gpus(driver_timeout);
   }
   NodePlan plan = plan_node(line, program.is_trainer, node, environment);
   if (line.cluster.warning) log_warning(*line.cluster.warning);
@@ -69,19 +69,19 @@ void record_unfinished(const JobDirectory& directory, int code) {
 // Whichever of the two processes is the last alive tidies up.
 int supervise(const JobSpec& job, const LogLayout& layout, const JobDirectory* directory,
               FileDescriptor listener) {
-  const auto tidy_up = [&](int code) {
+  const auto clean_up = [&](int code) {
     if (directory == nullptr) return code;
     record_unfinished(*directory, code);
     directory->close(job.line.detach);
     return code;
   };
   const auto daemon = [&](FrontLink front) {
-    return tidy_up(report_errors([&] {
+    return clean_up(report_errors([&] {
       return run_daemon({job, layout, directory, std::move(listener)}, std::move(front))
           .exit_code.value_or(kExitLauncherFailed);
     }));
   };
-  return tidy_up(report_errors([&] { return run_guarded(signals_to_pass_on(job.line), daemon); }));
+  return clean_up(report_errors([&] { return run_guarded(signals_to_pass_on(job.line), daemon); }));
 }
 
 void write_junit(const std::filesystem::path& path, const CheckReport& report) {
@@ -92,7 +92,7 @@ void write_junit(const std::filesystem::path& path, const CheckReport& report) {
               errno_text());
 }
 
-int conclude_check(const CheckReport& report, const CheckOptions& options, int code) {
+int finish_check(const CheckReport& report, const CheckOptions& options, int code) {
   if (options.json) {
     std::cout << as_json(report) << std::flush;
   } else if (report.world_size > 0) {
@@ -110,7 +110,7 @@ int conclude_check(const CheckReport& report, const CheckOptions& options, int c
 
 int run_program(const CommandLine& line, bool worker_has_cuda, const Variables& environment) {
   JobSpec job = plan_job(line, resolve_program(line, environment), worker_has_cuda, environment,
-                         kDriverPatience);
+                         kDriverTimeout);
   if (line.settings.max_steps && !job.program.is_trainer) {
     throw Error(kExitUsage,
                 "--max-steps counts a trainer's steps, but {} is no trainer. Use --time-limit.",
@@ -160,24 +160,25 @@ int run_check(const CommandLine& line, const CheckOptions& options, bool worker_
               const Variables& environment) {
   const auto deadline = std::chrono::steady_clock::now() + options.time_limit;
   // Should we be killed, CI must not find an earlier run's success.
-  if (options.junit_file) write_junit(*options.junit_file, refused_check("the check did not end."));
-  const auto or_refusal = [&](const std::function<int()>& work) {
+  if (options.junit_file)
+    write_junit(*options.junit_file, check_report_without_ranks("the check did not end."));
+  const auto or_failed_report = [&](const std::function<int()>& work) {
     try {
       return work();
     } catch (const Error& error) {
-      return conclude_check(refused_check(error.what()), options, error.exit_code());
+      return finish_check(check_report_without_ranks(error.what()), options, error.exit_code());
     }
   };
-  return or_refusal([&] {
+  return or_failed_report([&] {
     const JobSpec job =
         plan_job(line, check_program(), worker_has_cuda, environment, options.time_limit);
     const LogLayout no_files({}, "", "", "");
     return run_guarded(signals_to_pass_on(line), [&](FrontLink front) {
-      return or_refusal([&] {
+      return or_failed_report([&] {
         const proto::Ending ending =
             run_daemon({.job = job, .layout = no_files, .deadline = deadline}, std::move(front));
-        return conclude_check(judge_check(ending), options,
-                              ending.exit_code.value_or(kExitLauncherFailed));
+        return finish_check(build_check_report(ending), options,
+                            ending.exit_code.value_or(kExitLauncherFailed));
       });
     });
   });

@@ -85,9 +85,10 @@ std::vector<std::string> FlagSet::candidates_for_last(const std::vector<std::str
   return candidates;
 }
 
-std::optional<std::vector<std::string>> FlagSet::parse(Typed typed, const Variables& environment) {
+std::optional<std::vector<std::string>> FlagSet::parse(TypedWords typed,
+                                                       const Variables& environment) {
   std::vector<std::string>& words = typed.words;
-  if (typed.is_unfinished) {
+  if (typed.wants_completions) {
     for (const std::string& candidate : candidates_for_last(words)) {
       if (candidate.starts_with(words.back())) std::cout << candidate << '\n';
     }

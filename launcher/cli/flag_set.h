@@ -15,9 +15,9 @@ class App;
 namespace ddplaunch {
 
 // What follows a command's name.
-struct Typed {
+struct TypedWords {
   std::vector<std::string> words;
-  bool is_unfinished = false;  // A shell asks what the last word could become.
+  bool wants_completions = false;  // A shell asks what the last word could become.
 };
 
 // The flags of one command. Each may be written with dashes or with underscores.
@@ -30,8 +30,8 @@ class FlagSet {
     std::string names;             // As in "--tee,-t".
     const char* values = nullptr;  // As in "N". Null for a switch, whose text is 1 or 0.
     const char* help = nullptr;    // Null keeps it out of --help.
-    std::vector<std::string>
-        variables{};  // The first that is set counts, if the flag is not given.
+    // Without the flag, the first of these variables that is set gives the value.
+    std::vector<std::string> variables{};
   };
 
   // The footer is printed as it is.
@@ -59,7 +59,7 @@ class FlagSet {
 
   // Returns the words that are no flags, or nothing after printing the help, the version or
   // completions.
-  std::optional<std::vector<std::string>> parse(Typed typed, const Variables& environment);
+  std::optional<std::vector<std::string>> parse(TypedWords typed, const Variables& environment);
 
  private:
   struct Entry {

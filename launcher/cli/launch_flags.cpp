@@ -36,6 +36,12 @@ std::set<int> parse_stop_signals(std::string_view text, std::string_view source)
   return signals;
 }
 
+void ignore_value(std::string_view /*text*/, std::string_view /*source*/) {}
+
+Error torchrun_only_error(std::string_view source, std::string_view fix) {
+  return Error(kExitUsage, "{} works only inside torchrun's own Python process. {}", source, fix);
+}
+
 void add_supervision_flags(FlagSet& flags, CommandLine& line) {
   Supervision& supervision = line.supervision;
   flags.begin_group("Supervision");
@@ -121,12 +127,12 @@ void add_output_flags(FlagSet& flags, CommandLine& line) {
              "LIST",
              "Copy --tee's lines with any of these to filtered_stdout.log",
              {"PET_DUPLICATE_STDOUT_FILTERS"}},
-            parse_needles, logs.needles[kStdout]);
+            parse_filters, logs.filters[kStdout]);
   flags.add({"--duplicate-stderr-filters",
              "LIST",
              "The same for stderr",
              {"PET_DUPLICATE_STDERR_FILTERS"}},
-            parse_needles, logs.needles[kStderr]);
+            parse_filters, logs.filters[kStderr]);
 }
 
 }  // namespace
@@ -165,6 +171,33 @@ void add_launch_flags(FlagSet& flags, CommandLine& line) {
                    line.virtual_local_rank);
   add_supervision_flags(flags, line);
   add_output_flags(flags, line);
+}
+
+void add_torchrun_flags(FlagSet& flags, CommandLine& line) {
+  flags.begin_group("As in torchrun");
+  flags.add_switch({"--module,-m", nullptr, "PROGRAM is a Python module", {"PET_MODULE"}},
+                   line.python_module);
+  flags.add_switch(
+      {"--no-python", nullptr, "Run PROGRAM itself, even if it ends in .py", {"PET_NO_PYTHON"}},
+      line.no_python);
+  flags.add({"--role", "NAME", "ROLE_NAME, and the start of --tee's prefix", {"PET_ROLE"}},
+            as_typed, line.naming.role);
+
+  for (const char* name : {"--monitor-interval", "--start-method", "--event-log-handler"}) {
+    flags.add({name, "VALUE"}, ignore_value);
+  }
+  flags.add({"--run-path", nullptr, nullptr, {"PET_RUN_PATH"}},
+            [](std::string_view text, std::string_view source) {
+              if (parse_switch(text, source)) throw torchrun_only_error(source, "Leave it out.");
+            });
+  flags.add({"--logs-specs", "NAME"}, [](std::string_view text, std::string_view source) {
+    if (text != "default")
+      throw torchrun_only_error(source, "Use --log-dir, --tee and --redirects.");
+  });
+  flags.add({"--print-completion", "SHELL"},
+            [](std::string_view /*text*/, std::string_view source) {
+              throw torchrun_only_error(source, "Use ddplaunch completion SHELL.");
+            });
 }
 
 }  // namespace ddplaunch

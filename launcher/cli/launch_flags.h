@@ -8,7 +8,10 @@ namespace ddplaunch {
 // How many ranks to start, and where. `ddplaunch check` has these too.
 void add_placement_flags(FlagSet& flags, CommandLine& line, const char* nproc_help);
 
-// All other flags of a launch but those of torchrun_flags.h.
+// The other placement flags, and the flags for supervision and output.
 void add_launch_flags(FlagSet& flags, CommandLine& line);
+
+// torchrun's flags that are about Python, or about torchrun's own internals.
+void add_torchrun_flags(FlagSet& flags, CommandLine& line);
 
 }  // namespace ddplaunch

@@ -11,7 +11,6 @@
 #include "launcher/cli/cluster_flags.h"
 #include "launcher/cli/embedded_files.h"
 #include "launcher/cli/launch_flags.h"
-#include "launcher/cli/torchrun_flags.h"
 #include "launcher/daemon/job_directory.h"
 
 namespace ddplaunch {
@@ -25,7 +24,7 @@ constexpr std::string_view kCompleteArgument = "--complete";
 struct Subcommand {
   const char* name;
   const char* description;
-  std::optional<CommandLine> (*parse)(const Subcommand&, Typed, const Variables&);
+  std::optional<CommandLine> (*parse)(const Subcommand&, TypedWords, const Variables&);
 };
 
 void refuse_extra_words(const Words& rest, std::size_t allowed, const std::string& subcommand) {
@@ -37,7 +36,7 @@ void refuse_extra_words(const Words& rest, std::size_t allowed, const std::strin
 }
 
 template <JobQuery::Verb kVerb>
-std::optional<CommandLine> parse_query(const Subcommand& command, Typed typed,
+std::optional<CommandLine> parse_query(const Subcommand& command, TypedWords typed,
                                        const Variables& environment) {
   CommandLine line;
   JobQuery& query = line.query.emplace(kVerb);
@@ -62,7 +61,7 @@ std::optional<CommandLine> parse_query(const Subcommand& command, Typed typed,
   return line;
 }
 
-std::optional<CommandLine> parse_inspect(const Subcommand& command, Typed typed,
+std::optional<CommandLine> parse_inspect(const Subcommand& command, TypedWords typed,
                                          const Variables& /*environment*/) {
   CommandLine line;
   Inspection& inspection = line.inspection.emplace();
@@ -78,7 +77,7 @@ std::optional<CommandLine> parse_inspect(const Subcommand& command, Typed typed,
   return line;
 }
 
-std::optional<CommandLine> parse_check(const Subcommand& command, Typed typed,
+std::optional<CommandLine> parse_check(const Subcommand& command, TypedWords typed,
                                        const Variables& environment) {
   CommandLine line;
   line.settings = read_settings(environment);
@@ -93,13 +92,13 @@ std::optional<CommandLine> parse_check(const Subcommand& command, Typed typed,
   const auto rest = flags.parse(std::move(typed), environment);
   if (!rest) return std::nullopt;
   refuse_extra_words(*rest, 0, "check");
-  cluster.settle(environment);
+  cluster.finalize(environment);
   line.cluster.join_timeout = std::min(line.cluster.join_timeout, check.time_limit);
   line.supervision.shutdown_timeout = std::chrono::seconds(1);  // It has nothing to save.
   return line;
 }
 
-std::optional<CommandLine> parse_new(const Subcommand& command, Typed typed,
+std::optional<CommandLine> parse_new(const Subcommand& command, TypedWords typed,
                                      const Variables& /*environment*/) {
   FlagSet flags("ddplaunch new NAME", command.description, "NAME is the folder to write it in.");
   const auto rest = flags.parse(std::move(typed), {});
@@ -113,7 +112,7 @@ std::optional<CommandLine> parse_new(const Subcommand& command, Typed typed,
   return line;
 }
 
-std::optional<CommandLine> print_completion(const Subcommand& command, Typed typed,
+std::optional<CommandLine> print_completion(const Subcommand& command, TypedWords typed,
                                             const Variables& /*environment*/) {
   const std::vector<std::string_view> shells{"bash", "zsh", "fish"};
   FlagSet flags("ddplaunch completion bash|zsh|fish", command.description,
@@ -189,7 +188,7 @@ void take_program(Words rest, CommandLine& line) {
   line.arguments.assign(rest.begin() + 1, rest.end());
 }
 
-std::optional<CommandLine> parse_launch(Typed typed, const Variables& environment) {
+std::optional<CommandLine> parse_launch(TypedWords typed, const Variables& environment) {
   CommandLine line;
   line.settings = read_settings(environment);
   FlagSet flags("ddplaunch [flags] PROGRAM [its arguments]\n       ddplaunch SUBCOMMAND [flags]",
@@ -208,7 +207,7 @@ std::optional<CommandLine> parse_launch(Typed typed, const Variables& environmen
   if (line.python_module && line.no_python) {
     throw Error(kExitUsage, "--module needs Python, but --no-python is given. Leave one out.");
   }
-  cluster.settle(environment);
+  cluster.finalize(environment);
   take_program(std::move(*rest), line);
   if (line.supervision.debug_rank) {
     line.supervision.hang_timeout = {};
@@ -220,12 +219,12 @@ std::optional<CommandLine> parse_launch(Typed typed, const Variables& environmen
 }  // namespace
 
 std::optional<CommandLine> parse_command_line(Words words, const Variables& environment) {
-  Typed typed{.words = std::move(words)};
+  TypedWords typed{.words = std::move(words)};
   if (typed.words.size() > 1 && typed.words.front() == kCompleteArgument) {
     typed.words.erase(typed.words.begin());
-    typed.is_unfinished = true;
+    typed.wants_completions = true;
   }
-  if (typed.words.size() <= (typed.is_unfinished ? 1 : 0) ||
+  if (typed.words.size() <= (typed.wants_completions ? 1 : 0) ||
       typed.words.front().find_first_of("-./") != std::string::npos) {
     return parse_launch(std::move(typed), environment);
   }

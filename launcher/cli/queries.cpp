@@ -21,8 +21,8 @@ namespace {
 using proto::JobStatus;
 using proto::Request;
 
-constexpr int kAnswerMs = 15'000;
-constexpr int kForEver = -1;
+constexpr int kReplyTimeoutMs = 15'000;
+constexpr int kNoTimeout = -1;
 
 // Empty if the job no longer listens.
 FileDescriptor send_request(const JobDirectory& job, Request request) {
@@ -38,24 +38,25 @@ bool is_readable(const FileDescriptor& socket, int within_ms) {
   return poll(&readable, 1, within_ms) > 0;
 }
 
-void copy_answer(const FileDescriptor& socket, std::ostream& to, int patience_ms) {
+void copy_answer(const FileDescriptor& socket, std::ostream& to, int timeout_ms) {
   std::array<char, std::size_t{64} << 10U> buffer{};
-  while (socket && is_readable(socket, patience_ms)) {
+  while (socket && is_readable(socket, timeout_ms)) {
     const ssize_t size = read(socket.get(), buffer.data(), buffer.size());
     if (size <= 0) return;
     to.write(buffer.data(), size).flush();
   }
 }
 
-std::string ask(const JobDirectory& job, Request request, int patience_ms) {
+std::string ask(const JobDirectory& job, Request request, int timeout_ms) {
   std::ostringstream answer;
-  copy_answer(send_request(job, request), answer, patience_ms);
+  copy_answer(send_request(job, request), answer, timeout_ms);
   return answer.str();
 }
 
 // Nothing for a job that has ended and left no record.
 std::optional<JobStatus> status_of(const JobDirectory& job) {
-  if (auto status = proto::decode_status(ask(job, Request::kStatus, kAnswerMs))) return status;
+  if (auto status = proto::decode_status(ask(job, Request::kStatus, kReplyTimeoutMs)))
+    return status;
   const bool lives = job.has_live_job();
   auto saved = job.saved_status();
   if (saved && !saved->exit_code && !lives) saved->state = "lost";
@@ -112,7 +113,7 @@ void print_logs(const JobDirectory& job, bool follow) {
   if (!file) {
     const FileDescriptor socket = send_request(job, follow ? Request::kFollowLogs : Request::kLogs);
     if (!socket) throw unanswered(job);
-    copy_answer(socket, std::cout, follow ? kForEver : kAnswerMs);
+    copy_answer(socket, std::cout, follow ? kNoTimeout : kReplyTimeoutMs);
     return;
   }
   for (bool goes_on = true; goes_on;) {
@@ -124,7 +125,7 @@ void print_logs(const JobDirectory& job, bool follow) {
 }
 
 JobStatus await_end(const JobDirectory& job, Request request) {
-  auto status = proto::decode_status(ask(job, request, kForEver));
+  auto status = proto::decode_status(ask(job, request, kNoTimeout));
   if (!status && request == Request::kStop && job.connect()) throw unanswered(job);
   job.await_end_of_job();
   if (!status) status = job.saved_status();
@@ -133,7 +134,7 @@ JobStatus await_end(const JobDirectory& job, Request request) {
 }
 
 void await_save(const JobDirectory& job) {
-  const auto result = proto::decode_save_result(ask(job, Request::kSave, kForEver));
+  const auto result = proto::decode_save_result(ask(job, Request::kSave, kNoTimeout));
   if (!result) throw unanswered(job);
   if (!result->step) throw Error("job {} has not saved: {}", job.id(), result->obstacle);
   std::cout << fmt::format("job {} has saved step {}.\n", job.id(), *result->step);
@@ -151,7 +152,7 @@ int run_query(const JobQuery& query, const Variables& environment) {
   if (query.verb == JobQuery::kCheckpoint) await_save(job);
   if (query.verb == JobQuery::kStop) await_end(job, Request::kStop);
   if (query.verb == JobQuery::kStacks) {
-    const std::string stacks = ask(job, Request::kStacks, kAnswerMs);
+    const std::string stacks = ask(job, Request::kStacks, kReplyTimeoutMs);
     if (stacks.empty()) throw unanswered(job);
     std::cout << stacks;
   }

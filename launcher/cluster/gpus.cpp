@@ -84,16 +84,16 @@ std::vector<Gpu> ask_nvml() {
 
 }  // namespace
 
-std::vector<Gpu> installed_gpus(std::chrono::milliseconds patience) {
+std::vector<Gpu> installed_gpus(std::chrono::milliseconds timeout) {
   std::packaged_task<std::vector<Gpu>()> task(ask_nvml);
   auto answer = task.get_future();
   std::thread asker(std::move(task));
-  if (answer.wait_for(patience) == std::future_status::timeout) {
+  if (answer.wait_for(timeout) == std::future_status::timeout) {
     asker.detach();
     throw Error(kExitHang,
                 "the NVIDIA driver has not listed its GPUs after {}, so it or a GPU is stuck. See "
                 "nvidia-smi and dmesg, or run with --device cpu.",
-                format_duration(patience));
+                format_duration(timeout));
   }
   asker.join();
   return answer.get();

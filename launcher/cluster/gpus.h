@@ -14,7 +14,7 @@ struct Gpu {
 
 // Asks NVML, which creates no CUDA context. Empty with no driver. Throws Error if the driver does
 // not answer in time.
-std::vector<Gpu> installed_gpus(std::chrono::milliseconds patience);
+std::vector<Gpu> installed_gpus(std::chrono::milliseconds timeout);
 
 // The GPUs that CUDA_VISIBLE_DEVICES shows.
 struct VisibleGpus {

@@ -48,7 +48,7 @@ Variables rank_variables(const JobSpec& job, int rank, const proto::Start& start
                    .restart_count = start.attempt},
                   variables);
   write_settings(plan.settings, variables);
-  if (const auto& visible = plan.places.at(static_cast<std::size_t>(rank)).visible_gpus) {
+  if (const auto& visible = plan.placements.at(static_cast<std::size_t>(rank)).visible_gpus) {
     variables[kVisibleGpusVariable] = *visible;
   }
   if (is_trainer && line.supervision.debug_rank == global_rank) variables[kDebugVariable] = "1";
@@ -70,7 +70,7 @@ Variables rank_variables(const JobSpec& job, int rank, const proto::Start& start
 std::vector<std::string> rank_command(const JobSpec& job, int rank, const proto::Start& start) {
   std::vector<std::string> command;
   if (!job.program.is_trainer && job.line.supervision.debug_rank == start.first_rank + rank) {
-    command = {"/proc/self/exe", kHoldArgument};
+    command = {"/proc/self/exe", kAwaitDebuggerArgument};
   }
   command.push_back(job.program.executable.string());
   for (const std::string& argument : job.program.arguments) {
@@ -79,7 +79,7 @@ std::vector<std::string> rank_command(const JobSpec& job, int rank, const proto:
   return command;
 }
 
-proto::Join introduce(const JobSpec& job) {
+proto::Join make_join_message(const JobSpec& job) {
   const ClusterOptions& cluster = job.line.cluster;
   const Settings& settings = job.plan.settings;
   const auto or_unset = [](std::optional<int> value) {

@@ -30,6 +30,6 @@ Variables rank_variables(const JobSpec& job, int rank, const proto::Start& start
 std::vector<std::string> rank_command(const JobSpec& job, int rank, const proto::Start& start);
 
 // This launcher as the leader is to know it, without its proof.
-proto::Join introduce(const JobSpec& job);
+proto::Join make_join_message(const JobSpec& job);
 
 }  // namespace ddplaunch

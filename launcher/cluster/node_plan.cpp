@@ -17,7 +17,7 @@ constexpr const char* kNoCudaBuild =
     "that has";
 
 // The GPUs that this job may use.
-struct GpuOffer {
+struct AvailableGpus {
   std::optional<std::string> variable;
   VisibleGpus visible;
   std::string description;
@@ -29,27 +29,27 @@ std::string count_of_gpus(std::size_t count) {
   return fmt::format("{} GPU{}", count, count == 1 ? "" : "s");
 }
 
-GpuOffer find_offer(const Node& node, const Variables& environment) {
-  GpuOffer offer;
+AvailableGpus find_available_gpus(const Node& node, const Variables& environment) {
+  AvailableGpus available;
   // Unlike our own variables, this one means something when empty: no GPUs.
   if (environment.contains(kVisibleGpusVariable)) {
-    offer.variable = environment.at(kVisibleGpusVariable);
+    available.variable = environment.at(kVisibleGpusVariable);
   }
-  offer.visible = visible_gpus(node.gpus, offer.variable);
+  available.visible = visible_gpus(node.gpus, available.variable);
   if (node.gpus.empty()) {
-    offer.description = "no NVIDIA driver with a usable GPU was found";
-    return offer;
+    available.description = "no NVIDIA driver with a usable GPU was found";
+    return available;
   }
-  offer.description = "this node has " + count_of_gpus(node.gpus.size());
-  if (offer.variable) {
-    offer.description +=
-        fmt::format(", and CUDA_VISIBLE_DEVICES='{}' shows {}", *offer.variable, offer.count());
+  available.description = "this node has " + count_of_gpus(node.gpus.size());
+  if (available.variable) {
+    available.description += fmt::format(", and CUDA_VISIBLE_DEVICES='{}' shows {}",
+                                         *available.variable, available.count());
   }
-  if (offer.visible.unknown_entry) {
-    offer.description +=
-        fmt::format(", as '{}' is none of them and ends the list", *offer.visible.unknown_entry);
+  if (available.visible.unknown_entry) {
+    available.description += fmt::format(", as '{}' is none of them and ends the list",
+                                         *available.visible.unknown_entry);
   }
-  return offer;
+  return available;
 }
 
 int count_ranks(const CommandLine& line, bool runs_trainer, bool on_gpus, int gpus, int cores) {
@@ -65,30 +65,31 @@ int count_ranks(const CommandLine& line, bool runs_trainer, bool on_gpus, int gp
 }
 
 // The GPUs for local ranks 0, 1..., as CUDA numbers them.
-std::vector<int> gpus_to_take(const std::vector<int>& listed, const GpuOffer& offer) {
-  if (offer.count() == 0) {
+std::vector<int> gpus_to_take(const std::vector<int>& listed, const AvailableGpus& available) {
+  if (available.count() == 0) {
     throw Error(kExitUsage,
                 "GPUs were asked for, but {}. Check nvidia-smi, or run with --device cpu.",
-                offer.description);
+                available.description);
   }
   if (listed.empty()) {
-    std::vector<int> all(offer.visible.entries.size());
+    std::vector<int> all(available.visible.entries.size());
     std::iota(all.begin(), all.end(), 0);
     return all;
   }
-  if (const int highest = std::ranges::max(listed); highest >= offer.count()) {
+  if (const int highest = std::ranges::max(listed); highest >= available.count()) {
     throw Error(kExitUsage,
                 "--devices lists GPU {}, but {}. It numbers the visible GPUs, here from 0 to {}.",
-                highest, offer.description, offer.count() - 1);
+                highest, available.description, available.count() - 1);
   }
   return listed;
 }
 
 // Launchers that share a host take its GPUs in turn, unless the scheduler shows each only its own.
-void keep_to_own_task(const ClusterOptions& cluster, const GpuOffer& offer, Settings& settings) {
+void keep_to_own_task(const ClusterOptions& cluster, const AvailableGpus& available,
+                      Settings& settings) {
   const int each = settings.gpus_per_rank;
-  if (cluster.host_tasks == 1 || (settings.devices.empty() && offer.count() == each)) return;
-  const std::vector<int> all = gpus_to_take(settings.devices, offer);
+  if (cluster.host_tasks == 1 || (settings.devices.empty() && available.count() == each)) return;
+  const std::vector<int> all = gpus_to_take(settings.devices, available);
   if (std::ssize(all) / each < cluster.host_tasks) {
     throw Error(kExitUsage,
                 "srun has started {} tasks on this node, but there are {} for them. Start fewer, "
@@ -102,21 +103,21 @@ void keep_to_own_task(const ClusterOptions& cluster, const GpuOffer& offer, Sett
 // Which of the node's GPUs a rank sees.
 enum class GpusShown : std::uint8_t { kAll, kChosen, kOwn };
 
-GpusShown gpus_to_show(const CommandLine& line, const GpuOffer& offer, bool runs_trainer) {
+GpusShown gpus_to_show(const CommandLine& line, const AvailableGpus& available, bool runs_trainer) {
   // At its first copy between two GPUs, LibTorch makes a context on every one that it sees.
   if (line.virtual_local_rank || line.settings.gpus_per_rank > 1) return GpusShown::kOwn;
   // Another program takes GPU LOCAL_RANK.
   if (!runs_trainer) return line.settings.devices.empty() ? GpusShown::kAll : GpusShown::kChosen;
   // A process may see only the first MIG instance of a list.
-  const bool has_instances = std::ranges::any_of(offer.visible.entries, is_mig_instance);
+  const bool has_instances = std::ranges::any_of(available.visible.entries, is_mig_instance);
   return has_instances ? GpusShown::kOwn : GpusShown::kAll;
 }
 
 // Workers select a GPU and keep the others in sight, since hiding them can cost NCCL its NVLink.
 // Returns each rank's PCI address.
 std::vector<std::string> assign_gpus(NodePlan& plan, const std::vector<int>& gpus,
-                                     const GpuOffer& offer, GpusShown shown) {
-  const auto& entries = offer.visible.entries;
+                                     const AvailableGpus& available, GpusShown shown) {
+  const auto& entries = available.visible.entries;
   std::vector<std::string> chosen;
   chosen.reserve(gpus.size());
   for (const int gpu : gpus) chosen.push_back(entries.at(static_cast<std::size_t>(gpu)));
@@ -125,20 +126,20 @@ std::vector<std::string> assign_gpus(NodePlan& plan, const std::vector<int>& gpu
   const bool only_chosen = shown == GpusShown::kChosen;
   if (shown != GpusShown::kAll) plan.settings.devices.clear();
 
-  std::vector<std::string> buses(plan.places.size());
-  for (std::size_t rank = 0; rank < plan.places.size(); ++rank) {
-    RankPlace& place = plan.places[rank];
+  std::vector<std::string> buses(plan.placements.size());
+  for (std::size_t rank = 0; rank < plan.placements.size(); ++rank) {
+    RankPlacement& placement = plan.placements[rank];
     if (only_own) {
-      place.visible_gpus =
+      placement.visible_gpus =
           fmt::to_string(fmt::join(std::span(chosen).subspan(rank * each, each), ","));
-    } else if (only_chosen || offer.variable) {
+    } else if (only_chosen || available.variable) {
       // Without spaces, so that CUDA reads it as we have.
-      place.visible_gpus = fmt::to_string(fmt::join(only_chosen ? chosen : entries, ","));
+      placement.visible_gpus = fmt::to_string(fmt::join(only_chosen ? chosen : entries, ","));
     }
     if (rank >= gpus.size()) continue;
     const std::size_t as_shown = only_chosen ? rank : static_cast<std::size_t>(gpus[rank]);
-    place.device = fmt::format("cuda:{}", only_own ? 0 : as_shown);
-    buses[rank] = offer.visible.buses.at(static_cast<std::size_t>(gpus[rank * each]));
+    placement.device = fmt::format("cuda:{}", only_own ? 0 : as_shown);
+    buses[rank] = available.visible.buses.at(static_cast<std::size_t>(gpus[rank * each]));
   }
   return buses;
 }
@@ -153,12 +154,13 @@ DeviceKind device_asked_for(const CommandLine& line) {
   return DeviceKind::kCuda;
 }
 
-Error too_few_gpus(const Settings& settings, const GpuOffer& offer, int ranks, int most_ranks) {
+Error too_few_gpus(const Settings& settings, const AvailableGpus& available, int ranks,
+                   int most_ranks) {
   const std::vector<int>& listed = settings.devices;
   return Error(
       kExitUsage, "--nproc is {} and each rank needs {} of its own, but {}. Lower {}, or {}.",
       ranks, count_of_gpus(static_cast<std::size_t>(settings.gpus_per_rank)),
-      listed.empty() ? offer.description : "--devices lists " + count_of_gpus(listed.size()),
+      listed.empty() ? available.description : "--devices lists " + count_of_gpus(listed.size()),
       most_ranks > 0 ? fmt::format("--nproc to {}", most_ranks) : "--gpus-per-rank",
       listed.empty() ? "run with --device cpu" : "list more");
 }
@@ -173,51 +175,51 @@ void require_debug_rank(const CommandLine& line, int ranks) {
 
 NodePlan plan_node(const CommandLine& line, bool runs_trainer, const Node& node,
                    const Variables& environment) {
-  const GpuOffer offer = find_offer(node, environment);
+  const AvailableGpus available = find_available_gpus(node, environment);
   const bool can_use_cuda = node.worker_has_cuda || !runs_trainer;
   const DeviceKind asked = device_asked_for(line);
   const bool on_gpus = asked == DeviceKind::kCuda ||
-                       (asked == DeviceKind::kAuto && offer.count() > 0 && can_use_cuda);
+                       (asked == DeviceKind::kAuto && available.count() > 0 && can_use_cuda);
   // Another program chooses its own devices, so it is held to ours only if it asks for GPUs.
-  const bool held_to_gpus = runs_trainer || asked == DeviceKind::kCuda || line.virtual_local_rank;
-  if (offer.visible.repeated_entry && held_to_gpus && asked != DeviceKind::kCpu) {
+  const bool must_fit_gpus = runs_trainer || asked == DeviceKind::kCuda || line.virtual_local_rank;
+  if (available.visible.repeated_entry && must_fit_gpus && asked != DeviceKind::kCpu) {
     throw Error(kExitUsage,
                 "CUDA_VISIBLE_DEVICES lists GPU {} twice, which CUDA answers by showing none, and "
                 "each rank needs a GPU of its own. List it once.",
-                *offer.visible.repeated_entry);
+                *available.visible.repeated_entry);
   }
   NodePlan plan;
   plan.settings = line.settings;
-  if (on_gpus) keep_to_own_task(line.cluster, offer, plan.settings);
+  if (on_gpus) keep_to_own_task(line.cluster, available, plan.settings);
   const std::vector<int> gpus =
-      on_gpus ? gpus_to_take(plan.settings.devices, offer) : std::vector<int>();
+      on_gpus ? gpus_to_take(plan.settings.devices, available) : std::vector<int>();
   plan.settings.device = on_gpus ? DeviceKind::kCuda : DeviceKind::kCpu;
   const int each = line.settings.gpus_per_rank;
   const int most_ranks = static_cast<int>(gpus.size()) / each;
   plan.ranks = count_ranks(line, runs_trainer, on_gpus, std::max(1, most_ranks), node.cores);
   plan.threads_per_rank = threads_per_rank(node.cores, plan.ranks * line.cluster.host_tasks);
 
-  if (on_gpus && held_to_gpus && plan.ranks > most_ranks) {
-    throw too_few_gpus(line.settings, offer, plan.ranks, most_ranks);
+  if (on_gpus && must_fit_gpus && plan.ranks > most_ranks) {
+    throw too_few_gpus(line.settings, available, plan.ranks, most_ranks);
   }
   if (on_gpus && !can_use_cuda) {
     throw Error(kExitUsage, "GPUs were asked for, but {}.", kNoCudaBuild);
   }
   require_debug_rank(line, plan.ranks);
 
-  plan.places.resize(static_cast<std::size_t>(plan.ranks));
-  const auto buses = on_gpus
-                         ? assign_gpus(plan, gpus, offer, gpus_to_show(line, offer, runs_trainer))
-                         : std::vector<std::string>(plan.places.size());
+  plan.placements.resize(static_cast<std::size_t>(plan.ranks));
+  const auto buses =
+      on_gpus ? assign_gpus(plan, gpus, available, gpus_to_show(line, available, runs_trainer))
+              : std::vector<std::string>(plan.placements.size());
   if (line.numa_binding) {
-    auto place = plan.places.begin();
-    for (auto& cpus : bind_ranks(*line.numa_binding, buses)) (place++)->cpus = std::move(cpus);
+    auto placement = plan.placements.begin();
+    for (auto& cpus : bind_ranks(*line.numa_binding, buses)) (placement++)->cpus = std::move(cpus);
   }
   if (runs_trainer && asked == DeviceKind::kAuto) {
-    plan.note =
-        fmt::format("running on {}: {}.",
-                    on_gpus ? count_of_gpus(static_cast<std::size_t>(plan.ranks) * each) : "CPUs",
-                    on_gpus || offer.count() == 0 ? offer.description : std::string(kNoCudaBuild));
+    plan.note = fmt::format(
+        "running on {}: {}.",
+        on_gpus ? count_of_gpus(static_cast<std::size_t>(plan.ranks) * each) : "CPUs",
+        on_gpus || available.count() == 0 ? available.description : std::string(kNoCudaBuild));
   }
   return plan;
 }

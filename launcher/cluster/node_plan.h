@@ -18,7 +18,7 @@ struct Node {
 };
 
 // What one rank gets of it.
-struct RankPlace {
+struct RankPlacement {
   std::string device = "cpu";
   std::optional<std::string> visible_gpus{};  // Unset leaves CUDA_VISIBLE_DEVICES as it is.
   std::vector<int> cpus{};                    // Empty leaves it free to run on any.
@@ -29,7 +29,7 @@ struct NodePlan {
   int ranks = 1;
   int threads_per_rank = 1;
   Settings settings;  // With `device` decided.
-  std::vector<RankPlace> places;
+  std::vector<RankPlacement> placements;
   std::optional<std::string> note;  // What --device auto chose, and why.
 };
 

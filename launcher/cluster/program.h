@@ -10,7 +10,7 @@
 namespace ddplaunch {
 
 // Given this and a command, the launcher waits for a debugger and then becomes that command.
-inline constexpr const char* kHoldArgument = "--exec-under-debugger";
+inline constexpr const char* kAwaitDebuggerArgument = "--exec-under-debugger";
 
 // What each rank executes.
 struct Program {

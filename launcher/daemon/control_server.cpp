@@ -11,8 +11,8 @@ using Socket = boost::asio::local::stream_protocol::socket;
 using boost::system::error_code;
 
 constexpr std::size_t kMaxClients = 64;
-constexpr std::chrono::seconds kTimeToAsk(5);
-constexpr std::chrono::milliseconds kTimeForLastAnswers(500);
+constexpr std::chrono::seconds kRequestTimeout(5);
+constexpr std::chrono::milliseconds kFinalReplyTimeout(500);
 
 bool is_same_user(Socket& socket) {
   ucred peer{};
@@ -25,7 +25,7 @@ bool is_same_user(Socket& socket) {
 
 struct ControlServer::Client {
   explicit Client(Socket accepted)
-      : socket(std::move(accepted)), deadline(socket.get_executor(), kTimeToAsk) {}
+      : socket(std::move(accepted)), deadline(socket.get_executor(), kRequestTimeout) {}
 
   Socket socket;
   boost::asio::steady_timer deadline;
@@ -145,7 +145,7 @@ void ControlServer::close(const proto::JobStatus& last_status, std::function<voi
     return;
   }
   on_closed_ = done;
-  timer_.expires_after(kTimeForLastAnswers);
+  timer_.expires_after(kFinalReplyTimeout);
   timer_.async_wait([done = std::move(done)](const error_code& /*never*/) { done(); });
   for (const ClientPtr& client : std::set(clients_)) {
     if (client->request == proto::Request::kStop || client->request == proto::Request::kWait) {

@@ -8,9 +8,9 @@
 #include "common/units.h"
 #include "launcher/daemon/control_server.h"
 #include "launcher/daemon/local_ranks.h"
-#include "launcher/daemon/stack_requests.h"
+#include "launcher/daemon/status_requests.h"
 #include "launcher/leader/leader.h"
-#include "launcher/net/meeting.h"
+#include "launcher/net/rendezvous.h"
 #include "launcher/process/signal_reader.h"
 #include "launcher/report/summary.h"
 
@@ -18,11 +18,11 @@ namespace ddplaunch {
 namespace {
 
 // For a reader to take the last output of a job that was told to stop.
-constexpr std::chrono::milliseconds kLastWrite(1000);
+constexpr std::chrono::milliseconds kFinalWriteTimeout(1000);
 
 // Each rank takes several of our descriptors, and the usual limit is 1024.
-Inheritance raise_file_limit(const sigset_t& ranks_mask) {
-  Inheritance found{.blocked_signals = ranks_mask};
+InheritedState raise_file_limit(const sigset_t& ranks_mask) {
+  InheritedState found{.blocked_signals = ranks_mask};
   getrlimit(RLIMIT_NOFILE, &found.open_files);
   const rlimit raised{found.open_files.rlim_max, found.open_files.rlim_max};
   setrlimit(RLIMIT_NOFILE, &raised);
@@ -31,26 +31,26 @@ Inheritance raise_file_limit(const sigset_t& ranks_mask) {
 
 class Daemon {
  public:
-  Daemon(DaemonSetting setting, FrontLink front)
-      : setting_(std::move(setting)),
-        job_(setting_.job),
-        inheritance_(raise_file_limit(front.ranks_mask)),
-        status_(first_status(job_, setting_.layout)),
+  Daemon(DaemonConfig config, FrontLink front)
+      : config_(std::move(config)),
+        job_(config_.job),
+        inherited_(raise_file_limit(front.ranks_mask)),
+        status_(first_status(job_, config_.layout)),
         output_(io_, {.on_closed_pipe = [this] { post(io_, [this] { stop(SIGPIPE); }); },
                       .on_new_text = [this] { control_.on_new_output(); }}),
-        control_(io_, std::move(setting_.listener), output_.history(),
-                 {.status = [this](const auto& answer) { tell_status(answer); },
-                  .stacks = [this](const auto& answer) { tell_stacks(answer); },
+        control_(io_, std::move(config_.listener), output_.history(),
+                 {.status = [this](const auto& answer) { reply_with_status(answer); },
+                  .stacks = [this](const auto& answer) { reply_with_stacks(answer); },
                   .save = [this](const auto& answer) { ask_to_save(answer); },
                   .stop = [this] { stop(SIGTERM); }}),
         signals_(io_, std::move(front),
                  {.on_forwarded = [this](int signal) { on_signal(signal, /*forwarded=*/true); },
                   .on_direct = [this](int signal) { on_signal(signal, /*forwarded=*/false); },
                   .on_children_changed = [this](pid_t first) { ranks_.reap(first); },
-                  .on_front_lost = [this] { die_with_the_front(); }}),
-        events_(output_, setting_.layout.events_file()),
-        ranks_({job_, setting_.layout, inheritance_, io_, output_}, events_,
-               [this](const auto& message) { tell_leader(message); }) {}
+                  .on_front_lost = [this] { on_front_lost(); }}),
+        events_(output_, config_.layout.events_file()),
+        ranks_({job_, config_.layout, inherited_, io_, output_}, events_,
+               [this](const auto& message) { send_to_leader(message); }) {}
 
   proto::Ending run() {
     events_.add("job_started",
@@ -59,14 +59,15 @@ class Daemon {
       time_limit_.start(limit, [this] { stop_at_time_limit(); });
     }
     if (job_.line.cluster.spans_nodes()) {
-      meet(io_, job_.line.cluster, introduce(job_),
-           {.on_leading = [this](Listener listener) { lead(std::move(listener)); },
-            .on_joined = [this](LinkPtr link) { follow(std::move(link)); },
-            .on_failure =
-                [this](const Error& error) {
-                  on(ending_without_ranks(error.exit_code(), error.what()));
-                },
-            .on_waiting = [this](const std::string& text) { output_.say(text); }});
+      start_rendezvous(
+          io_, job_.line.cluster, make_join_message(job_),
+          {.on_leading = [this](Listener listener) { lead(std::move(listener)); },
+           .on_joined = [this](LinkPtr link) { follow(std::move(link)); },
+           .on_failure =
+               [this](const Error& error) {
+                 on(ending_without_ranks(error.exit_code(), error.what()));
+               },
+           .on_waiting = [this](const std::string& text) { output_.print_notice(text); }});
     } else {
       lead({});
     }
@@ -75,38 +76,38 @@ class Daemon {
   }
 
  private:
-  using OnSeen = std::function<void(const std::vector<proto::SeenRank>&)>;
+  using OnRankDetails = std::function<void(const std::vector<proto::RankDetails>&)>;
 
   // Our own messages take a turn of the loop as well, so that neither side is entered twice.
   void lead(Listener listener) {
     if (ending_.exit_code) return;
     leader_.emplace(
         io_, job_, std::move(listener),
-        [this](const auto& message) { post(io_, [this, message] { hear(message); }); },
-        setting_.deadline);
+        [this](const auto& message) { post(io_, [this, message] { receive(message); }); },
+        config_.deadline);
   }
 
   void follow(LinkPtr link) {
     if (ending_.exit_code) return;
     link_ = std::move(link);
     link_->run(job_.line.cluster.heartbeat_timeout,
-               {.on_message = [this](const auto& message) { hear(message); },
-                .on_lost = [this](const std::string& how) { lose_leader(how); }});
+               {.on_message = [this](const auto& message) { receive(message); },
+                .on_lost = [this](const std::string& how) { on_leader_lost(how); }});
   }
 
-  void tell_leader(const proto::ClusterMessage& message) {
+  void send_to_leader(const proto::ClusterMessage& message) {
     if (link_) link_->send(message);
     if (!leader_ || has_left_) return;
-    post(io_, [leader = &*leader_, message] { leader->hear_own_node(message); });
+    post(io_, [leader = &*leader_, message] { leader->receive_from_own_node(message); });
   }
 
-  void hear(const proto::ClusterMessage& message) {
+  void receive(const proto::ClusterMessage& message) {
     std::visit([this](const auto& specific) { on(specific); }, message);
   }
 
   void on(const auto& /*for_the_leader*/) {}
-  void on(const proto::Notice& notice) { output_.say(notice.text); }
-  void on(const proto::Survey& survey) { ranks_.survey(survey); }
+  void on(const proto::Notice& notice) { output_.print_notice(notice.text); }
+  void on(const proto::StatusRequest& request) { ranks_.report_status(request); }
 
   void on(const proto::Start& start) {
     if (ending_.exit_code) return;
@@ -125,8 +126,8 @@ class Daemon {
     ranks_.signal(signal);
   }
 
-  void on(const proto::Sighting& sighting) {
-    if (const auto query = queries_.extract(sighting.id)) query.mapped()(sighting.ranks);
+  void on(const proto::StatusReply& reply) {
+    if (const auto query = queries_.extract(reply.id)) query.mapped()(reply.ranks);
   }
 
   void on(const proto::Ending& ending) {
@@ -138,18 +139,18 @@ class Daemon {
       finish(ending, summary);
     } else {
       events_.add("restart", {{"attempt", ranks_.attempt() + 1}});
-      output_.say(ending.restart.value_or(""));
+      output_.print_notice(ending.restart.value_or(""));
     }
   }
 
   std::optional<std::string> print_summary(const proto::Ending& ending) {
     std::optional<std::string> summary = ending.summary;
-    if (!summary || setting_.deadline) return std::nullopt;
+    if (!summary || config_.deadline) return std::nullopt;
     if (ending.culprit) {
-      boost::json::object facts{{"attempt", ranks_.attempt()}, {"rank", *ending.culprit}};
-      if (ending.is_hang) events_.add("hang", facts);
-      facts["summary"] = *summary;
-      events_.add("attempt_failed", facts);
+      boost::json::object fields{{"attempt", ranks_.attempt()}, {"rank", *ending.culprit}};
+      if (ending.is_hang) events_.add("hang", fields);
+      fields["summary"] = *summary;
+      events_.add("attempt_failed", fields);
       if (status_.log_dir) *summary += "\n  logs: " + *status_.log_dir;
     }
     output_.print(*summary);
@@ -161,15 +162,15 @@ class Daemon {
     status_.summary = summary;
     status_.exit_code = ending.exit_code;
     events_.add("job_ended", {{"exit_code", ending.exit_code.value_or(0)}});
-    if (status_.detached && setting_.directory != nullptr) {
-      setting_.directory->save_status(own_status());
+    if (status_.detached && config_.directory != nullptr) {
+      config_.directory->save_status(own_status());
     }
     for (const auto& [id, answer] : std::exchange(queries_, {})) answer({});
     const auto write_and_close = [this] {
-      if (is_impatient_) last_write_.start(kLastWrite, [this] { close(); });
+      if (must_exit_soon_) final_write_timer_.start(kFinalWriteTimeout, [this] { close(); });
       output_.when_written([this] { close(); });
     };
-    leader_ && !has_left_ ? leader_->when_alone(write_and_close) : write_and_close();
+    leader_ && !has_left_ ? leader_->when_disconnected(write_and_close) : write_and_close();
   }
 
   void close() {
@@ -177,7 +178,7 @@ class Daemon {
   }
 
   // The ranks are killed at once, since the rest of the job may be going on without them.
-  void lose_leader(const std::string& how) {
+  void on_leader_lost(const std::string& how) {
     const std::string headline =
         fmt::format("node 0 at {} was lost: {}", job_.line.cluster.address, how);
     on(proto::Ending{.exit_code = kExitLauncherFailed,
@@ -187,12 +188,12 @@ class Daemon {
 
   // Ends this node alone. To the others, it has been lost.
   void leave(int signal) {
-    has_left_ = is_impatient_ = true;
+    has_left_ = must_exit_soon_ = true;
     on(ending_without_ranks(kExitSignalBase + signal,
                             fmt::format("stopped by {}.", signal_name(signal))));
   }
 
-  void die_with_the_front() {
+  void on_front_lost() {
     if (job_.line.cluster.spans_nodes() && !ending_.exit_code) {
       leave(SIGKILL);
     } else {
@@ -213,22 +214,22 @@ class Daemon {
   void stop(int signal) {
     events_.add("stop_requested", {{"signal", signal}});
     // Only a reader that has gone leaves the rest of the output as it would have been.
-    if (signal != SIGPIPE) is_impatient_ = true;
+    if (signal != SIGPIPE) must_exit_soon_ = true;
     if (ending_.exit_code) {
-      if (is_impatient_ && !last_write_.is_running()) {
-        last_write_.start(kLastWrite, [this] { close(); });
+      if (must_exit_soon_ && !final_write_timer_.is_running()) {
+        final_write_timer_.start(kFinalWriteTimeout, [this] { close(); });
       }
     } else if (!leader_ && !ranks_.has_started()) {
       leave(signal);  // The job has not counted on this node yet.
     } else {
-      tell_leader(proto::StopRequested{signal});
+      send_to_leader(proto::StopRequested{signal});
     }
   }
 
   void stop_at_time_limit() {
     if (ending_.exit_code) return;
-    output_.say(fmt::format("the --time-limit of {} is up.",
-                            format_duration(job_.line.supervision.time_limit)));
+    output_.print_notice(fmt::format("the --time-limit of {} is up.",
+                                     format_duration(job_.line.supervision.time_limit)));
     stop(SIGTERM);
   }
 
@@ -241,35 +242,36 @@ class Daemon {
     return now;
   }
 
-  void query(bool wants_stacks, const OnSeen& done) {
+  void query(bool wants_stacks, const OnRankDetails& done) {
     if (ending_.exit_code || (!leader_ && !link_)) {
       done({});
       return;
     }
     queries_[++queries_made_] = done;
-    tell_leader(proto::Query{queries_made_, wants_stacks});
+    send_to_leader(proto::Query{queries_made_, wants_stacks});
   }
 
-  void tell_status(const ControlServer::Answer& answer) {
-    query(/*wants_stacks=*/false, [this, answer](const std::vector<proto::SeenRank>& seen) {
+  void reply_with_status(const ControlServer::Answer& answer) {
+    query(/*wants_stacks=*/false, [this, answer](const std::vector<proto::RankDetails>& details) {
       proto::JobStatus now = own_status();
-      if (!seen.empty()) now.ranks.clear();
-      for (const proto::SeenRank& rank : seen) now.ranks.push_back(rank.status);
+      if (!details.empty()) now.ranks.clear();
+      for (const proto::RankDetails& rank : details) now.ranks.push_back(rank.status);
       answer(proto::encode_status(now));
     });
   }
 
-  void tell_stacks(const ControlServer::Answer& answer) {
-    query(/*wants_stacks=*/true, [answer](const auto& seen) { answer(describe_stacks(seen)); });
+  void reply_with_stacks(const ControlServer::Answer& answer) {
+    query(/*wants_stacks=*/true,
+          [answer](const auto& details) { answer(describe_stacks(details)); });
   }
 
   void ask_to_save(const ControlServer::Answer& answer) {
     ranks_.ask_to_save([answer](const auto& result) { answer(proto::encode_save_result(result)); });
   }
 
-  DaemonSetting setting_;
+  DaemonConfig config_;
   const JobSpec& job_;
-  Inheritance inheritance_;
+  InheritedState inherited_;
   proto::JobStatus status_;
   boost::asio::io_context io_{1};
   Output output_;
@@ -279,23 +281,23 @@ class Daemon {
   LocalRanks ranks_;
   std::optional<Leader> leader_;  // On node 0. The others have the link to it.
   LinkPtr link_;
-  std::map<std::uint64_t, OnSeen> queries_;
+  std::map<std::uint64_t, OnRankDetails> queries_;
   std::uint64_t queries_made_ = 0;
   proto::Ending ending_;
   Timer time_limit_{io_};
-  Timer last_write_{io_};
+  Timer final_write_timer_{io_};
   bool is_stopping_ = false;
-  bool is_impatient_ = false;
+  bool must_exit_soon_ = false;
   bool is_closing_ = false;
   bool has_left_ = false;
 };
 
 }  // namespace
 
-proto::Ending run_daemon(DaemonSetting setting, FrontLink front) {
+proto::Ending run_daemon(DaemonConfig config, FrontLink front) {
   // Never destroyed: handlers that are still queued refer to it, and the process is about to end.
   static Daemon* daemon = nullptr;
-  daemon = new Daemon(std::move(setting), std::move(front));
+  daemon = new Daemon(std::move(config), std::move(front));
   return daemon->run();
 }
 

@@ -11,7 +11,7 @@
 
 namespace ddplaunch {
 
-struct DaemonSetting {
+struct DaemonConfig {
   const JobSpec& job;
   const LogLayout& layout;
   const JobDirectory* directory = nullptr;  // Null if the job has none, and then no socket either.
@@ -22,7 +22,7 @@ struct DaemonSetting {
 
 // Joins the job or leads it, and runs this node's ranks, until the job has ended and its output is
 // written. The result has an exit code.
-proto::Ending run_daemon(DaemonSetting setting, FrontLink front);
+proto::Ending run_daemon(DaemonConfig config, FrontLink front);
 
 // What can be said of a job that has not started yet.
 proto::JobStatus first_status(const JobSpec& job, const LogLayout& layout);

@@ -17,12 +17,12 @@ class EventLog {
   EventLog(Output& output, const std::filesystem::path& path)
       : output_(output), file_(path.empty() ? nullptr : output.open(path)) {}
 
-  void add(const char* event, const boost::json::object& facts) {
+  void add(const char* event, const boost::json::object& fields) {
     using std::chrono::milliseconds;
     const auto now =
         duration_cast<milliseconds>(std::chrono::system_clock::now().time_since_epoch());
     boost::json::object line{{"version", 1}, {"time_ms", now.count()}, {"event", event}};
-    line.insert(facts.begin(), facts.end());
+    line.insert(fields.begin(), fields.end());
     output_.write(file_, boost::json::serialize(line) + '\n');
   }
 

@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "common/error.h"
-#include "launcher/daemon/stack_requests.h"
+#include "launcher/daemon/status_requests.h"
 #include "launcher/process/descendants.h"
 
 namespace ddplaunch {
@@ -15,17 +15,17 @@ namespace {
 // For what the ranks have left behind, such as a tee or Python's resource tracker, to finish.
 constexpr std::chrono::milliseconds kGraceForLeftovers(500);
 // A debugger's attach, or a scheduler's suspension of the whole job, passes by sooner.
-constexpr std::chrono::milliseconds kStoppedForTooLong(1000);
+constexpr std::chrono::milliseconds kStoppedWarningDelay(1000);
 
 }  // namespace
 
-LocalRanks::LocalRanks(const Attempt::Setting& setting, EventLog& events, Tell to_leader)
-    : setting_(setting),
+LocalRanks::LocalRanks(const Attempt::Config& config, EventLog& events, Send to_leader)
+    : config_(config),
       events_(events),
       to_leader_(std::move(to_leader)),
-      save_requests_(setting.io),
-      progress_(setting.io, setting.output, setting.job),
-      stop_notice_(setting.io) {}
+      save_requests_(config.io),
+      progress_(config.io, config.output, config.job),
+      stop_notice_(config.io) {}
 
 std::vector<proto::RankStatus> LocalRanks::status() const {
   return attempt_ ? attempt_->status() : std::vector<proto::RankStatus>();
@@ -33,14 +33,14 @@ std::vector<proto::RankStatus> LocalRanks::status() const {
 
 void LocalRanks::start(const proto::Start& start, FileDescriptor store) {
   try {
-    attempt_ = std::make_shared<Attempt>(setting_, start, std::move(store));
+    attempt_ = std::make_shared<Attempt>(config_, start, std::move(store));
   } catch (const Error& error) {
     end_descendants({});
     to_leader_(proto::CannotStart{error.exit_code(), error.what()});
     return;
   }
   is_running_ = true;
-  progress_.start(attempt_->board(), start.first_rank == 0);
+  progress_.start(attempt_->status_table(), start.first_rank == 0);
   for (const auto& rank : attempt_->status()) {
     events_.add("rank_started", {{"attempt", start.attempt},
                                  {"rank", rank.rank},
@@ -48,7 +48,7 @@ void LocalRanks::start(const proto::Start& start, FileDescriptor store) {
                                  {"device", rank.device}});
   }
   // Spawning resets SIGCHLD's action, which drops a pending one.
-  post(setting_.io, [this] { reap(0); });
+  post(config_.io, [this] { reap(0); });
 }
 
 void LocalRanks::signal(const proto::Signal& signal) const {
@@ -59,11 +59,11 @@ void LocalRanks::notify(int signal) const {
   if (is_running_) attempt_->notify(signal);
 }
 
-void LocalRanks::survey(const proto::Survey& survey) {
+void LocalRanks::report_status(const proto::StatusRequest& request) {
   if (is_running_) {
-    take_survey(setting_.io, attempt_, survey, to_leader_);
+    answer_status_request(config_.io, attempt_, request, to_leader_);
   } else {
-    to_leader_(proto::Sighting{.id = survey.id});
+    to_leader_(proto::StatusReply{.id = request.id});
   }
 }
 
@@ -75,7 +75,8 @@ void LocalRanks::ask_to_save(const SaveRequests::Answer& answer) {
 void LocalRanks::end() {
   if (!std::exchange(is_running_, false)) return;
   progress_.stop(/*leave_line=*/false);
-  attempt_->ask_to_stop({SIGKILL, proto::Order::kAbandon});  // If the job has ended without them.
+  // Ranks are still alive here if the job has ended without them.
+  attempt_->ask_to_stop({SIGKILL, proto::StopOrder::kAbandon});
   end_descendants(kGraceForLeftovers);
   attempt_->finish();
   save_requests_.close();
@@ -100,7 +101,7 @@ void LocalRanks::on_rank_changed(int rank, pid_t pid, int wait_status) {
     attempt_->note_stopped(rank, WIFSTOPPED(wait_status));
     newly_stopped_.insert(pid);
     if (!stop_notice_.is_running()) {
-      stop_notice_.start(kStoppedForTooLong, [this] { warn_of_stopped_ranks(); });
+      stop_notice_.start(kStoppedWarningDelay, [this] { warn_of_stopped_ranks(); });
     }
     return;
   }
@@ -116,7 +117,7 @@ void LocalRanks::warn_of_stopped_ranks() {
   for (const auto& rank : attempt_->status()) {
     if (!newly_stopped_.contains(rank.pid) || rank.state != "stopped") continue;
     events_.add("rank_stopped", {{"attempt", attempt()}, {"rank", rank.rank}});
-    setting_.output.say(
+    config_.output.print_notice(
         fmt::format("warning: rank {} has been stopped by a signal, and the job waits for it. To "
                     "go on: kill -CONT {}",
                     rank.rank, rank.pid));

@@ -15,9 +15,9 @@ namespace ddplaunch {
 // This node's ranks, through all attempts. It does as the leader says, and decides nothing.
 class LocalRanks {
  public:
-  using Tell = std::function<void(const proto::ClusterMessage&)>;
+  using Send = std::function<void(const proto::ClusterMessage&)>;
 
-  LocalRanks(const Attempt::Setting& setting, EventLog& events, Tell to_leader);
+  LocalRanks(const Attempt::Config& config, EventLog& events, Send to_leader);
 
   bool has_started() const { return attempt_ != nullptr; }
   bool is_running() const { return is_running_; }
@@ -28,7 +28,7 @@ class LocalRanks {
   void signal(const proto::Signal& signal) const;
   // Passes on a signal that does not stop the job.
   void notify(int signal) const;
-  void survey(const proto::Survey& survey);
+  void report_status(const proto::StatusRequest& request);
   void ask_to_save(const SaveRequests::Answer& answer);
   // Ends whatever is left of the attempt.
   void end();
@@ -40,9 +40,9 @@ class LocalRanks {
   void on_rank_changed(int rank, pid_t pid, int wait_status);
   void warn_of_stopped_ranks();
 
-  Attempt::Setting setting_;
+  Attempt::Config config_;
   EventLog& events_;
-  Tell to_leader_;
+  Send to_leader_;
   std::shared_ptr<Attempt> attempt_;
   bool is_running_ = false;
   SaveRequests save_requests_;

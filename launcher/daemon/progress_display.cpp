@@ -12,7 +12,7 @@
 namespace ddplaunch {
 namespace {
 
-constexpr std::chrono::milliseconds kBetweenFrames(200);
+constexpr std::chrono::milliseconds kFrameInterval(200);
 // The pause between plain lines doubles from one to the other.
 constexpr std::chrono::seconds kFirstPause(5);
 constexpr std::chrono::seconds kLongestPause(60);
@@ -50,10 +50,10 @@ ProgressDisplay::ProgressDisplay(boost::asio::io_context& io, Output& output, co
       has_colour_(!find_variable(job.environment, "NO_COLOR")),
       timer_(io) {}
 
-void ProgressDisplay::start(const proto::ProgressBoard& board, bool is_first_node) {
+void ProgressDisplay::start(const proto::StatusTable& status_table, bool is_first_node) {
   if (!is_wanted_) return;
-  board_ = board;
-  course_ = {};
+  status_table_ = status_table;
+  progress_ = {};
   metrics_.clear();
   if (is_live_) {
     draw();
@@ -71,30 +71,30 @@ void ProgressDisplay::stop(bool leave_line) {
 }
 
 void ProgressDisplay::update() {
-  if (!board_) return;
-  course_ = board_->course(0).value_or(course_);
-  metrics_ = board_->metrics(0).value_or(metrics_);
+  if (!status_table_) return;
+  progress_ = status_table_->training_progress(0).value_or(progress_);
+  metrics_ = status_table_->metrics(0).value_or(metrics_);
   Terminal terminal{.has_colour = has_colour_};
   if (winsize size{}; ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0) {
     terminal.columns = size.ws_col;
   }
-  const bool is_on_show = is_live_ && !is_front_in_background();
-  board_->set_on_show(0, is_on_show);
-  if (!is_on_show) output_.abandon_footer();
-  line_ = is_on_show && course_.step > 0 ? live_progress(course_, metrics_, terminal) : "";
+  const bool is_displayed = is_live_ && !is_front_in_background();
+  status_table_->set_displayed(0, is_displayed);
+  if (!is_displayed) output_.abandon_footer();
+  line_ = is_displayed && progress_.step > 0 ? live_progress(progress_, metrics_, terminal) : "";
 }
 
 void ProgressDisplay::draw() {
   update();
   if (!output_.is_console_full(kStderr)) output_.set_footer(line_);
-  timer_.start(kBetweenFrames, [this] { draw(); });
+  timer_.start(kFrameInterval, [this] { draw(); });
 }
 
 void ProgressDisplay::print_after(std::chrono::seconds pause) {
   timer_.start(pause, [this, pause] {
-    const std::int64_t printed = course_.step;
+    const std::int64_t printed = progress_.step;
     update();
-    if (course_.step != printed) output_.say(plain_progress(course_));
+    if (progress_.step != printed) output_.print_notice(plain_progress(progress_));
     print_after(std::min(2 * pause, kLongestPause));
   });
 }

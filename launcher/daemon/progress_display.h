@@ -8,7 +8,7 @@
 #include "launcher/cluster/job_spec.h"
 #include "launcher/output/output.h"
 #include "launcher/process/timer.h"
-#include "proto/progress.h"
+#include "proto/status_table.h"
 
 namespace ddplaunch {
 
@@ -18,7 +18,7 @@ class ProgressDisplay {
   ProgressDisplay(boost::asio::io_context& io, Output& output, const JobSpec& job);
 
   // Of several nodes, only the first prints plain lines.
-  void start(const proto::ProgressBoard& board, bool is_first_node);
+  void start(const proto::StatusTable& status_table, bool is_first_node);
   // With `leave_line`, the live line stays on the terminal as an ordinary one.
   void stop(bool leave_line);
 
@@ -32,8 +32,8 @@ class ProgressDisplay {
   bool is_live_;
   bool has_colour_;
   Timer timer_;
-  std::optional<proto::ProgressBoard> board_;
-  proto::Course course_;
+  std::optional<proto::StatusTable> status_table_;
+  proto::TrainingProgress progress_;
   std::string metrics_;
   std::string line_;
 };

@@ -23,8 +23,8 @@ class SaveRequests {
   void close();
 
  private:
-  void answer_those_served();
-  void look_again_soon();
+  void answer_completed();
+  void poll_soon();
 
   Timer timer_;
   std::shared_ptr<const Attempt> attempt_;

@@ -25,41 +25,43 @@ Leader::Leader(boost::asio::io_context& io, const JobSpec& job, Listener listene
       job_(job),
       cluster_(job.line.cluster),
       address_(listener.socket ? listener.address : kLoopbackAddress),
-      roster_(cluster_, introduce(job)),
+      membership_(cluster_, make_join_message(job)),
       nodes_(io, std::move(to_own_node)),
       supervisor_(policy_of(job)),
-      hangs_(io, nodes_, job.line.supervision.hang_timeout, job.program.is_trainer,
-             [this](const Hang& hang, const std::string& said) {
-               if (!said_.empty()) said_.at(static_cast<std::size_t>(hang.laggards[0].rank)) = said;
-               handle(hang);
-             }) {
+      hang_detector_(io, nodes_, job.line.supervision.hang_timeout, job.program.is_trainer,
+                     [this](const Hang& hang, const std::string& messages) {
+                       const auto rank = static_cast<std::size_t>(hang.stuck_ranks[0].rank);
+                       if (!check_messages_.empty()) check_messages_.at(rank) = messages;
+                       handle(hang);
+                     }) {
   if (listener.socket) {
-    gate_.emplace(io, std::move(listener), cluster_,
-                  [this](const LinkPtr& link, const proto::Join& join) { admit(link, join); });
+    acceptor_.emplace(io, std::move(listener), cluster_,
+                      [this](const LinkPtr& link, const proto::Join& join) { admit(link, join); });
   }
   if (deadline) {
     deadline_.start(
         std::chrono::ceil<std::chrono::milliseconds>(*deadline - std::chrono::steady_clock::now()),
-        [this] { hangs_.report(); });
+        [this] { hang_detector_.report(); });
   }
-  gather();
+  await_nodes();
 }
 
 void Leader::admit(const LinkPtr& link, const proto::Join& join) {
-  const auto obstacle = stage_ == Stage::kFinished ? "the job has ended." : roster_.obstacle(join);
-  if (obstacle) {
-    link->send(ending_without_ranks(kExitUsage, *obstacle));
+  const auto reason =
+      stage_ == Stage::kFinished ? "the job has ended." : membership_.reason_to_refuse(join);
+  if (reason) {
+    link->send(ending_without_ranks(kExitUsage, *reason));
     // At the start, the rest would wait for a node that will never come. Later, their work goes on.
-    if (attempts_ == 0 && !roster_.is_full()) give_up(kExitUsage, *obstacle);
+    if (attempts_ == 0 && !membership_.is_full()) give_up(kExitUsage, *reason);
     return;
   }
-  const int member = roster_.add(join);
+  const int member = membership_.add(join);
   nodes_.add(member, link);
   link->run(cluster_.heartbeat_timeout,
-            {.on_message = [this, member](const auto& message) { hear(member, message); },
-             .on_lost = [this, member](const std::string& how) { lose(member, how); }});
-  if (stage_ == Stage::kGathering) {
-    consider_starting();
+            {.on_message = [this, member](const auto& message) { receive(member, message); },
+             .on_lost = [this, member](const std::string& how) { on_node_lost(member, how); }});
+  if (stage_ == Stage::kRendezvous) {
+    start_if_ready();
     return;
   }
   nodes_.send_to_all(proto::Notice{fmt::format(
@@ -68,62 +70,63 @@ void Leader::admit(const LinkPtr& link, const proto::Join& join) {
   handle(NodeArrived{.ranks_are_trainers = job_.program.is_trainer});
 }
 
-void Leader::lose(int member, const std::string& how) {
-  const Roster::Member lost = roster_.members().at(member);
-  roster_.remove(member);
-  if (stage_ == Stage::kRunning && lost.seat) {
-    handle(
-        NodeLost{.node = lost.seat->node_rank,
-                 .first_rank = lost.seat->first_rank,
-                 .ranks = lost.facts.ranks,
-                 .how = how,
-                 .can_be_spared = cluster_.min_nodes < cluster_.max_nodes && roster_.has_enough()});
+void Leader::on_node_lost(int member, const std::string& how) {
+  const Membership::Member lost = membership_.members().at(member);
+  membership_.remove(member);
+  if (stage_ == Stage::kRunning && lost.assignment) {
+    handle(NodeLost{.node = lost.assignment->node_rank,
+                    .first_rank = lost.assignment->first_rank,
+                    .ranks = lost.join.ranks,
+                    .how = how,
+                    .enough_nodes_remain =
+                        cluster_.min_nodes < cluster_.max_nodes && membership_.has_enough()});
   }
   nodes_.remove(member);
 }
 
 // NOLINTBEGIN(misc-no-recursion): a restart is a new turn of the event loop.
-void Leader::gather() {
-  stage_ = Stage::kGathering;
-  if (gate_) {
-    join_limit_.start(cluster_.join_timeout, [this] {
-      if (roster_.has_enough()) {
+void Leader::await_nodes() {
+  stage_ = Stage::kRendezvous;
+  if (acceptor_) {
+    join_timer_.start(cluster_.join_timeout, [this] {
+      if (membership_.has_enough()) {
         start_attempt();
         return;
       }
       give_up(kExitHang,
               fmt::format("after {}, only {} See the others' own output, or raise --join-timeout.",
-                          format_duration(cluster_.join_timeout), roster_.who_is_missing()));
+                          format_duration(cluster_.join_timeout),
+                          membership_.describe_missing_nodes()));
     });
-    tell_who_is_missing(std::chrono::seconds(2));
+    announce_missing_nodes(std::chrono::seconds(2));
   }
-  consider_starting();
+  start_if_ready();
 }
 
-void Leader::consider_starting() {
-  if (roster_.is_full() || (roster_.has_enough() && attempts_ > 0)) {
+void Leader::start_if_ready() {
+  if (membership_.is_full() || (membership_.has_enough() && attempts_ > 0)) {
     start_attempt();
-  } else if (roster_.has_enough() && !last_call_.is_running()) {
+  } else if (membership_.has_enough() && !last_call_.is_running()) {
     last_call_.start(cluster_.last_call, [this] {
-      if (roster_.has_enough()) start_attempt();
+      if (membership_.has_enough()) start_attempt();
     });
   }
 }
 
-void Leader::tell_who_is_missing(std::chrono::milliseconds after) {
+void Leader::announce_missing_nodes(std::chrono::milliseconds after) {
   reminder_.start(after, [this] {
-    std::string text = "waiting: " + roster_.who_is_missing();
+    std::string text = "waiting: " + membership_.describe_missing_nodes();
     if (is_loopback(address_)) {
       text += fmt::format(" Node 0 listens on {}{}, which no other host can reach.", address_,
                           address_ == cluster_.address ? "" : " for " + cluster_.address);
     }
     nodes_.send_to_all(proto::Notice{text});
-    tell_who_is_missing(std::chrono::seconds(30));
+    announce_missing_nodes(std::chrono::seconds(30));
   });
 }
 
 void Leader::start_attempt() {
-  for (Timer* timer : {&join_limit_, &last_call_, &reminder_}) timer->cancel();
+  for (Timer* timer : {&join_timer_, &last_call_, &reminder_}) timer->cancel();
   Listener store;
   try {
     store = listen_on(address_, job_.line.naming.master_port);
@@ -132,31 +135,33 @@ void Leader::start_attempt() {
     return;
   }
   store_ = std::move(store.socket);
-  const int world_size = roster_.seat_all(attempts_++, store.port);
+  const int world_size = membership_.assign_ranks(attempts_++, store.port);
   supervisor_.set_ranks(world_size);
-  said_.assign(job_.line.check ? static_cast<std::size_t>(world_size) : 0, "");
+  check_messages_.assign(job_.line.check ? static_cast<std::size_t>(world_size) : 0, "");
   stage_ = Stage::kRunning;
-  for (const auto& [number, member] : roster_.members()) {
-    nodes_.send(number, member.seat.value_or(proto::Start()));
+  for (const auto& [number, member] : membership_.members()) {
+    nodes_.send(number, member.assignment.value_or(proto::Start()));
   }
-  hangs_.begin();
+  hang_detector_.begin();
 }
 
-void Leader::hear(int member, const proto::ClusterMessage& message) {
-  if (const auto* sighting = std::get_if<proto::Sighting>(&message)) nodes_.take(member, *sighting);
+void Leader::receive(int member, const proto::ClusterMessage& message) {
+  if (const auto* reply = std::get_if<proto::StatusReply>(&message)) {
+    nodes_.on_reply(member, *reply);
+  }
   if (const auto* exit = std::get_if<RankExited>(&message)) on_exit(member, *exit);
   if (const auto* query = std::get_if<proto::Query>(&message)) {
-    nodes_.survey({.wants_stacks = query->wants_stacks},
-                  [this, member, id = query->id](const auto& seen) {
-                    nodes_.send(member, proto::Sighting{id, seen});
-                  });
+    nodes_.request_status({.wants_stacks = query->wants_stacks},
+                          [this, member, id = query->id](const auto& details) {
+                            nodes_.send(member, proto::StatusReply{id, details});
+                          });
   }
   if (const auto* failure = std::get_if<proto::CannotStart>(&message)) {
-    const std::string& host = roster_.members().at(member).facts.host;
-    give_up(failure->code, (gate_ ? fmt::format("on {}, ", host) : "") + failure->reason);
+    const std::string& host = membership_.members().at(member).join.host;
+    give_up(failure->code, (acceptor_ ? fmt::format("on {}, ", host) : "") + failure->reason);
   }
   const auto* stop = std::get_if<StopRequested>(&message);
-  if (stop != nullptr && stage_ == Stage::kGathering) {
+  if (stop != nullptr && stage_ == Stage::kRendezvous) {
     give_up(kExitSignalBase + stop->signal,
             fmt::format("stopped by {}.", signal_name(stop->signal)));
   } else if (stop != nullptr) {
@@ -165,13 +170,14 @@ void Leader::hear(int member, const proto::ClusterMessage& message) {
 }
 
 void Leader::on_exit(int member, const RankExited& exit) {
-  const auto& [facts, seat] = roster_.members().at(member);
-  if (!seat || exit.rank < seat->first_rank || exit.rank >= seat->first_rank + facts.ranks) return;
-  if (!said_.empty()) said_.at(static_cast<std::size_t>(exit.rank)) = exit.said;
+  const auto& [join, assignment] = membership_.members().at(member);
+  if (!assignment || exit.rank < assignment->first_rank) return;
+  if (exit.rank >= assignment->first_rank + join.ranks) return;
+  if (!check_messages_.empty()) check_messages_.at(static_cast<std::size_t>(exit.rank)) = exit.said;
   if (exit.report && exit.lost_a_peer && !supervisor_.outcome().blamed) {
-    hangs_.find_behind(exit.progress.calls_reached(), [this, witness = exit.rank](int culprit) {
-      handle(FoundBehind{witness, culprit});
-    });
+    hang_detector_.find_behind(
+        exit.progress.calls_reached(),
+        [this, reporter = exit.rank](int culprit) { handle(FoundBehind{reporter, culprit}); });
   }
   handle(exit);
 }
@@ -185,12 +191,12 @@ void Leader::handle(const Event& event) {
 
 void Leader::perform(const SignalRanks& action) {
   const bool may_save = supervisor_.outcome().stop_signal.has_value();
-  nodes_.send_to_all(
-      proto::Signal{action.signal, may_save ? proto::Order::kSaveAndStop : proto::Order::kAbandon});
+  nodes_.send_to_all(proto::Signal{
+      action.signal, may_save ? proto::StopOrder::kSaveAndStop : proto::StopOrder::kAbandon});
 }
 
 void Leader::perform(const AskToRegroup& /*action*/) {
-  nodes_.send_to_all(proto::Signal{.order = proto::Order::kSaveAndRegroup});
+  nodes_.send_to_all(proto::Signal{.order = proto::StopOrder::kSaveAndRegroup});
 }
 
 void Leader::perform(const StartTimer& action) {
@@ -200,13 +206,13 @@ void Leader::perform(const StartTimer& action) {
 void Leader::perform(const Restart& action) {
   proto::Ending ending = end_attempt();
   if (!ending.culprit) ending.summary.reset();
-  ending.restart = action.is_for_other_nodes
-                       ? fmt::format("going on with {} node{}.", roster_.members().size(),
-                                     roster_.members().size() == 1 ? "" : "s")
+  ending.restart = action.is_membership_change
+                       ? fmt::format("going on with {} node{}.", membership_.members().size(),
+                                     membership_.members().size() == 1 ? "" : "s")
                        : fmt::format("restarting: {} of at most {}.", supervisor_.restarts(),
                                      job_.line.supervision.max_restarts);
   nodes_.send_to_all(ending);
-  gather();
+  await_nodes();
 }
 // NOLINTEND(misc-no-recursion)
 
@@ -218,14 +224,14 @@ void Leader::perform(const Finish& /*action*/) {
 
 proto::Ending Leader::end_attempt() {
   policy_timer_.cancel();
-  hangs_.end();
+  hang_detector_.end();
   const Outcome& outcome = supervisor_.outcome();
-  const std::string host = roster_.host_of(outcome.root_cause().value_or(0));
+  const std::string host = membership_.host_of(outcome.root_cause().value_or(0));
   return {.culprit = outcome.root_cause(),
           .is_hang = outcome.hang.has_value(),
           .headline = headline(outcome, host),
           .summary = summarize(outcome, host),
-          .said = said_};
+          .said = check_messages_};
 }
 
 void Leader::give_up(int code, const std::string& reason) {
@@ -234,8 +240,8 @@ void Leader::give_up(int code, const std::string& reason) {
 
 void Leader::finish(const proto::Ending& ending) {
   stage_ = Stage::kFinished;
-  for (Timer* timer : {&join_limit_, &last_call_, &reminder_, &policy_timer_}) timer->cancel();
-  hangs_.end();
+  for (Timer* timer : {&join_timer_, &last_call_, &reminder_, &policy_timer_}) timer->cancel();
+  hang_detector_.end();
   nodes_.send_to_all(ending);
 }
 

@@ -8,10 +8,10 @@
 
 #include "common/network.h"
 #include "launcher/cluster/job_spec.h"
-#include "launcher/leader/hang_search.h"
+#include "launcher/leader/hang_detector.h"
 #include "launcher/leader/nodes.h"
-#include "launcher/net/gate.h"
-#include "launcher/supervisor/roster.h"
+#include "launcher/net/acceptor.h"
+#include "launcher/supervisor/membership.h"
 #include "launcher/supervisor/supervisor.h"
 
 namespace ddplaunch {
@@ -24,22 +24,22 @@ class Leader {
   Leader(boost::asio::io_context& io, const JobSpec& job, Listener listener,
          Nodes::Send to_own_node, std::optional<std::chrono::steady_clock::time_point> deadline);
 
-  void hear_own_node(const proto::ClusterMessage& message) { hear(0, message); }
+  void receive_from_own_node(const proto::ClusterMessage& message) { receive(0, message); }
   // For rank 0 of the attempt that is starting.
   FileDescriptor take_store() { return std::move(store_); }
-  void when_alone(std::function<void()> done) { nodes_.when_alone(std::move(done)); }
+  void when_disconnected(std::function<void()> done) { nodes_.when_disconnected(std::move(done)); }
 
  private:
-  enum class Stage : std::uint8_t { kGathering, kRunning, kFinished };
+  enum class Stage : std::uint8_t { kRendezvous, kRunning, kFinished };
 
   void admit(const LinkPtr& link, const proto::Join& join);
-  void lose(int member, const std::string& how);
-  void gather();
-  void consider_starting();
-  void tell_who_is_missing(std::chrono::milliseconds after);
+  void on_node_lost(int member, const std::string& how);
+  void await_nodes();
+  void start_if_ready();
+  void announce_missing_nodes(std::chrono::milliseconds after);
   void start_attempt();
 
-  void hear(int member, const proto::ClusterMessage& message);
+  void receive(int member, const proto::ClusterMessage& message);
   void on_exit(int member, const RankExited& exit);
   void handle(const Event& event);
   void perform(const SignalRanks& action);
@@ -55,18 +55,18 @@ class Leader {
   const JobSpec& job_;
   const ClusterOptions& cluster_;
   std::string address_;
-  Roster roster_;
+  Membership membership_;
   Nodes nodes_;
   Supervisor supervisor_;
-  HangSearch hangs_;
-  std::optional<Gate> gate_;
-  Stage stage_ = Stage::kGathering;
+  HangDetector hang_detector_;
+  std::optional<Acceptor> acceptor_;
+  Stage stage_ = Stage::kRendezvous;
   int attempts_ = 0;
   FileDescriptor store_;
-  std::vector<std::string> said_;  // By each rank of a check.
+  std::vector<std::string> check_messages_;  // By each rank of a check.
   Timer policy_timer_{io_};
   Timer deadline_{io_};
-  Timer join_limit_{io_};
+  Timer join_timer_{io_};
   Timer last_call_{io_};
   Timer reminder_{io_};
 };

@@ -7,18 +7,18 @@ namespace ddplaunch {
 namespace {
 
 // A node waits five for its ranks' stacks.
-constexpr std::chrono::seconds kTimeToAnswerASurvey(7);
-constexpr std::chrono::seconds kTimeToPart(2);
+constexpr std::chrono::seconds kStatusReplyTimeout(7);
+constexpr std::chrono::seconds kDisconnectTimeout(2);
 
 }  // namespace
 
 void Nodes::remove(int member) {
   if (const auto link = links_.extract(member)) link.mapped()->close();
   std::vector<std::uint64_t> ids;
-  ids.reserve(surveys_.size());
-  for (const auto& [id, survey] : surveys_) ids.push_back(id);
-  for (const std::uint64_t id : ids) take(member, {.id = id});
-  if (links_.empty() && on_alone_) std::exchange(on_alone_, {})();
+  ids.reserve(requests_.size());
+  for (const auto& [id, request] : requests_) ids.push_back(id);
+  for (const std::uint64_t id : ids) on_reply(member, {.id = id});
+  if (links_.empty() && on_disconnected_) std::exchange(on_disconnected_, {})();
 }
 
 void Nodes::send(int member, const proto::ClusterMessage& message) const {
@@ -31,40 +31,41 @@ void Nodes::send_to_all(const proto::ClusterMessage& message) const {
   for (const auto& [member, link] : links_) link->send(message);
 }
 
-void Nodes::survey(proto::Survey survey, std::function<void(const Seen&)> done) {
-  survey.id = ++surveys_begun_;
-  OpenSurvey& open = surveys_[survey.id] = {
+void Nodes::request_status(proto::StatusRequest request, std::function<void(const Details&)> done) {
+  request.id = ++last_request_id_;
+  PendingRequest& pending = requests_[request.id] = {
       .awaited = {0},
       .done = std::move(done),
-      .deadline = std::make_shared<boost::asio::steady_timer>(io_, kTimeToAnswerASurvey)};
-  for (const auto& [member, link] : links_) open.awaited.insert(member);
-  open.deadline->async_wait([this, id = survey.id](const auto& /*cancelled*/) { conclude(id); });
-  send_to_all(survey);
+      .deadline = std::make_shared<boost::asio::steady_timer>(io_, kStatusReplyTimeout)};
+  for (const auto& [member, link] : links_) pending.awaited.insert(member);
+  pending.deadline->async_wait(
+      [this, id = request.id](const auto& /*cancelled*/) { complete(id); });
+  send_to_all(request);
 }
 
-void Nodes::take(int member, const proto::Sighting& sighting) {
-  const auto found = surveys_.find(sighting.id);
-  if (found == surveys_.end() || found->second.awaited.erase(member) == 0) return;
-  std::ranges::copy(sighting.ranks, std::back_inserter(found->second.seen));
-  if (found->second.awaited.empty()) conclude(sighting.id);
+void Nodes::on_reply(int member, const proto::StatusReply& reply) {
+  const auto found = requests_.find(reply.id);
+  if (found == requests_.end() || found->second.awaited.erase(member) == 0) return;
+  std::ranges::copy(reply.ranks, std::back_inserter(found->second.details));
+  if (found->second.awaited.empty()) complete(reply.id);
 }
 
-void Nodes::conclude(std::uint64_t id) {
-  auto open = surveys_.extract(id);
-  if (!open) return;
-  Seen& seen = open.mapped().seen;
-  std::ranges::sort(seen, {}, [](const proto::SeenRank& rank) { return rank.status.rank; });
-  open.mapped().done(seen);
+void Nodes::complete(std::uint64_t id) {
+  auto pending = requests_.extract(id);
+  if (!pending) return;
+  Details& details = pending.mapped().details;
+  std::ranges::sort(details, {}, [](const proto::RankDetails& rank) { return rank.status.rank; });
+  pending.mapped().done(details);
 }
 
-void Nodes::when_alone(std::function<void()> done) {
+void Nodes::when_disconnected(std::function<void()> done) {
   if (links_.empty()) {
     done();
     return;
   }
-  on_alone_ = std::move(done);
-  parting_.start(kTimeToPart, [this] {
-    if (on_alone_) std::exchange(on_alone_, {})();
+  on_disconnected_ = std::move(done);
+  disconnect_timer_.start(kDisconnectTimeout, [this] {
+    if (on_disconnected_) std::exchange(on_disconnected_, {})();
   });
 }
 

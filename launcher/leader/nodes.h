@@ -17,7 +17,7 @@ namespace ddplaunch {
 class Nodes {
  public:
   using Send = std::function<void(const proto::ClusterMessage&)>;
-  using Seen = std::vector<proto::SeenRank>;
+  using Details = std::vector<proto::RankDetails>;
 
   Nodes(boost::asio::io_context& io, Send to_own_node)
       : io_(io), to_own_node_(std::move(to_own_node)) {}
@@ -29,29 +29,29 @@ class Nodes {
   void send_to_all(const proto::ClusterMessage& message) const;
 
   // Calls `done` with the ranks in order, when every node has answered or after some seconds.
-  void survey(proto::Survey survey, std::function<void(const Seen&)> done);
-  void take(int member, const proto::Sighting& sighting);
+  void request_status(proto::StatusRequest request, std::function<void(const Details&)> done);
+  void on_reply(int member, const proto::StatusReply& reply);
 
   // Calls `done` when the other nodes have hung up, and so have all that they were sent.
-  void when_alone(std::function<void()> done);
+  void when_disconnected(std::function<void()> done);
 
  private:
-  struct OpenSurvey {
+  struct PendingRequest {
     std::set<int> awaited;
-    std::function<void(const Seen&)> done;
+    std::function<void(const Details&)> done;
     std::shared_ptr<boost::asio::steady_timer> deadline;
-    Seen seen{};
+    Details details{};
   };
 
-  void conclude(std::uint64_t id);
+  void complete(std::uint64_t id);
 
   boost::asio::io_context& io_;
   Send to_own_node_;
   std::map<int, LinkPtr> links_;
-  std::map<std::uint64_t, OpenSurvey> surveys_;
-  std::uint64_t surveys_begun_ = 0;
-  std::function<void()> on_alone_;
-  Timer parting_{io_};
+  std::map<std::uint64_t, PendingRequest> requests_;
+  std::uint64_t last_request_id_ = 0;
+  std::function<void()> on_disconnected_;
+  Timer disconnect_timer_{io_};
 };
 
 }  // namespace ddplaunch

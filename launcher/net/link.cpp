@@ -15,11 +15,11 @@ namespace {
 
 using boost::asio::awaitable;
 
-constexpr std::size_t kMaxGreetingBytes = std::size_t{16} << 10U;
+constexpr std::size_t kMaxHandshakeBytes = std::size_t{16} << 10U;
 constexpr std::size_t kMaxLinkMessageBytes = std::size_t{64} << 20U;
-constexpr std::chrono::seconds kTimeToGreet(5);
+constexpr std::chrono::seconds kHandshakeTimeout(5);
 // It counts beats and not time, so that a job which a scheduler has suspended loses no node.
-constexpr int kBeatsPerTimeout = 15;
+constexpr int kHeartbeatsPerTimeout = 15;
 
 }  // namespace
 
@@ -46,49 +46,51 @@ awaitable<void> Link::write_all(std::shared_ptr<Link> self) {
   self->is_writing_ = false;
 }
 
-awaitable<Link::Greeting> Link::receive(std::size_t max_bytes) {
+awaitable<Link::Received> Link::receive(std::size_t max_bytes) {
   const auto [error, size] = co_await async_read_until(
       socket_, boost::asio::dynamic_buffer(received_, max_bytes), '\n', kWithError);
-  if (error == boost::asio::error::not_found) co_return Silence::kGarbage;
-  if (error == boost::asio::error::operation_aborted) co_return Silence::kTimeout;
-  if (error) co_return Silence::kClosed;
+  if (error == boost::asio::error::not_found) co_return ReadFailure::kGarbage;
+  if (error == boost::asio::error::operation_aborted) co_return ReadFailure::kTimeout;
+  if (error) co_return ReadFailure::kClosed;
   auto message = proto::decode_from_cluster(std::string_view(received_).substr(0, size));
   received_.erase(0, size);
-  co_return message ? Greeting(std::move(*message)) : Silence::kGarbage;
+  co_return message ? Received(std::move(*message)) : ReadFailure::kGarbage;
 }
 
-awaitable<Link::Greeting> Link::receive_greeting() {
-  boost::asio::steady_timer deadline(socket_.get_executor(), kTimeToGreet);
+awaitable<Link::Received> Link::receive_handshake() {
+  boost::asio::steady_timer deadline(socket_.get_executor(), kHandshakeTimeout);
   deadline.async_wait([self = shared_from_this()](const boost::system::error_code& cancelled) {
     if (!cancelled) self->close();
   });
-  co_return co_await receive(kMaxGreetingBytes);
+  co_return co_await receive(kMaxHandshakeBytes);
 }
 
 void Link::run(std::chrono::milliseconds heartbeat_timeout, Listeners listeners) {
   listeners_ = std::move(listeners);
   start_task(socket_.get_executor(), read_all(shared_from_this()));
-  start_task(socket_.get_executor(), beat(shared_from_this(), heartbeat_timeout));
+  start_task(socket_.get_executor(), send_heartbeats(shared_from_this(), heartbeat_timeout));
 }
 
 awaitable<void> Link::read_all(std::shared_ptr<Link> self) {
   while (self->listeners_.on_lost) {
-    const Greeting next = co_await self->receive(kMaxLinkMessageBytes);
-    self->silent_beats_ = 0;
-    if (const auto* silence = std::get_if<Silence>(&next)) {
-      self->lose(*silence == Silence::kGarbage ? "its launcher has sent nonsense."
-                                               : "its launcher has ended, or its host is down.");
+    const Received next = co_await self->receive(kMaxLinkMessageBytes);
+    self->missed_heartbeats_ = 0;
+    if (const auto* failure = std::get_if<ReadFailure>(&next)) {
+      self->lose(*failure == ReadFailure::kGarbage
+                     ? "its launcher has sent nonsense."
+                     : "its launcher has ended, or its host is down.");
     } else if (self->listeners_.on_lost && as<proto::Heartbeat>(next) == nullptr) {
       self->listeners_.on_message(std::get<proto::ClusterMessage>(next));
     }
   }
 }
 
-awaitable<void> Link::beat(std::shared_ptr<Link> self, std::chrono::milliseconds timeout) {
+awaitable<void> Link::send_heartbeats(std::shared_ptr<Link> self,
+                                      std::chrono::milliseconds timeout) {
   while (self->listeners_.on_lost) {
-    co_await pause_for(std::max(timeout / kBeatsPerTimeout, std::chrono::milliseconds(1)));
+    co_await pause_for(std::max(timeout / kHeartbeatsPerTimeout, std::chrono::milliseconds(1)));
     self->send(proto::Heartbeat{});
-    if (++self->silent_beats_ < kBeatsPerTimeout) continue;
+    if (++self->missed_heartbeats_ < kHeartbeatsPerTimeout) continue;
     self->lose(
         fmt::format("it has been silent for {}. Check the network, or raise --heartbeat-timeout.",
                     format_duration(timeout)));

@@ -22,24 +22,24 @@ class Link : public std::enable_shared_from_this<Link> {
   };
 
   // What came in place of a message.
-  enum class Silence : std::uint8_t { kClosed, kTimeout, kGarbage };
-  using Greeting = std::variant<Silence, proto::ClusterMessage>;
+  enum class ReadFailure : std::uint8_t { kClosed, kTimeout, kGarbage };
+  using Received = std::variant<ReadFailure, proto::ClusterMessage>;
 
   explicit Link(boost::asio::ip::tcp::socket socket);
 
   // Never blocks.
   void send(const proto::ClusterMessage& message);
   // One of the first messages, from a peer that may be anybody. It must be short, and come soon.
-  boost::asio::awaitable<Greeting> receive_greeting();
+  boost::asio::awaitable<Received> receive_handshake();
   // From then on. Sends heartbeats, and takes that long a silence for the peer's loss.
   void run(std::chrono::milliseconds heartbeat_timeout, Listeners listeners);
   void close();
 
  private:
-  boost::asio::awaitable<Greeting> receive(std::size_t max_bytes);
+  boost::asio::awaitable<Received> receive(std::size_t max_bytes);
   static boost::asio::awaitable<void> read_all(std::shared_ptr<Link> self);
-  static boost::asio::awaitable<void> beat(std::shared_ptr<Link> self,
-                                           std::chrono::milliseconds timeout);
+  static boost::asio::awaitable<void> send_heartbeats(std::shared_ptr<Link> self,
+                                                      std::chrono::milliseconds timeout);
   static boost::asio::awaitable<void> write_all(std::shared_ptr<Link> self);
   void lose(const std::string& how);
 
@@ -47,7 +47,7 @@ class Link : public std::enable_shared_from_this<Link> {
   std::string received_;
   std::string unsent_;
   bool is_writing_ = false;
-  int silent_beats_ = 0;
+  int missed_heartbeats_ = 0;
   Listeners listeners_;
 };
 
@@ -55,8 +55,8 @@ using LinkPtr = std::shared_ptr<Link>;
 
 // Null if it is another, or none.
 template <class Message>
-const Message* as(const Link::Greeting& greeting) {
-  return std::get_if<Message>(std::get_if<proto::ClusterMessage>(&greeting));
+const Message* as(const Link::Received& received) {
+  return std::get_if<Message>(std::get_if<proto::ClusterMessage>(&received));
 }
 
 }  // namespace ddplaunch

@@ -16,7 +16,7 @@ constexpr std::chrono::milliseconds kTick(50);
 
 // A rank whose output ends on a terminal writes to one, so it keeps its colours, its width and its
 // line buffering. Raw, so that bytes pass unchanged. Returns the end to read, and then the other.
-std::array<int, 2> open_ends(bool like_terminal, int terminal) {
+std::array<int, 2> open_pipe_or_pty(bool like_terminal, int terminal) {
   std::array<int, 2> ends{};
   termios raw{};
   winsize size{};
@@ -40,14 +40,14 @@ Capture::Capture(boost::asio::io_context& io, Output& output, Channel channel, R
       tick_(io),
       filter_([this](std::string_view lines) { copy_matching_lines(lines); }) {
   const auto [ours, theirs] =
-      open_ends(route_.to_console && !route_.file && output.is_terminal(channel),
-                channel == kStdout ? STDOUT_FILENO : STDERR_FILENO);
+      open_pipe_or_pty(route_.to_console && !route_.file && output.is_terminal(channel),
+                       channel == kStdout ? STDOUT_FILENO : STDERR_FILENO);
   ranks_end_ = FileDescriptor(theirs);
   reader_.assign(ours);
   reader_.non_blocking(true);
   if (route_.to_console) console_lines_.emplace(output.screen(channel), route_.prefix);
   if (route_.file) file_ = output.open(*route_.file);
-  if (!route_.needles.empty()) {
+  if (!route_.filters.empty()) {
     filtered_file_ = output.open(route_.filtered_file);
     filtered_lines_.emplace(filter_, "");
   }
@@ -61,9 +61,9 @@ FileDescriptor Capture::start() {
 void Capture::pump() {
   if (!reader_.is_open()) return;
   const auto again = [self = shared_from_this()] { self->pump(); };
-  held_up_ =
+  blocked_ =
       (console_lines_ && output_.is_console_full(channel_)) || (file_ && output_.are_files_full());
-  if (held_up_) {
+  if (blocked_) {
     output_.when_room(again);
   } else if (read_once()) {
     post(reader_.get_executor(), again);  // Behind the other streams and the supervisor.
@@ -112,10 +112,10 @@ void Capture::copy_matching_lines(std::string_view lines) {
   while (!lines.empty()) {
     const std::string_view line = lines.substr(0, lines.find('\n'));
     lines.remove_prefix(std::min(line.size() + 1, lines.size()));
-    const auto is_in_line = [&](const std::string& needle) {
-      return line.find(needle) != std::string_view::npos;
+    const auto is_in_line = [&](const std::string& filter) {
+      return line.find(filter) != std::string_view::npos;
     };
-    if (std::ranges::any_of(route_.needles, is_in_line)) {
+    if (std::ranges::any_of(route_.filters, is_in_line)) {
       output_.write(filtered_file_, route_.prefix + std::string(line) + '\n');
     }
   }
@@ -128,7 +128,7 @@ void Capture::arm_tick() {
   tick_.async_wait([self = shared_from_this()](const boost::system::error_code& /*never*/) {
     self->ticking_ = false;
     // While we do not read, the rest of the line may be waiting in the pipe.
-    if (!self->console_lines_ || self->held_up_) return;
+    if (!self->console_lines_ || self->blocked_) return;
     self->console_lines_->tick(self->show_any_line_);
     self->arm_tick();
   });

@@ -24,7 +24,7 @@ class Capture : public std::enable_shared_from_this<Capture> {
   // The same, and then closes the stream.
   void finish();
 
-  bool is_held_up() const { return held_up_; }
+  bool is_blocked() const { return blocked_; }
   // The stream's last few kilobytes.
   std::string tail() const { return tail_.since(0); }
 
@@ -42,7 +42,7 @@ class Capture : public std::enable_shared_from_this<Capture> {
   FileDescriptor ranks_end_;
   boost::asio::steady_timer tick_;
   bool ticking_ = false;
-  bool held_up_ = false;
+  bool blocked_ = false;
   History tail_{std::size_t{16} << 10U};
   std::shared_ptr<OutputFile> file_;
   std::shared_ptr<OutputFile> filtered_file_;

@@ -80,7 +80,7 @@ Route LogLayout::route(int attempt, int local_rank, int rank, Channel channel) c
   if (tee || redirect) route.file = attempt_directory(attempt) / std::to_string(local_rank) / name;
   if (tee && is_shown) {
     route.prefix = prefix(local_rank, rank);
-    route.needles = options_.needles.at(channel);
+    route.filters = options_.filters.at(channel);
     route.filtered_file = attempt_directory(attempt) / ("filtered_" + name);
   }
   return route;

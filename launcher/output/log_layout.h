@@ -14,7 +14,7 @@ struct Route {
   bool to_console = true;
   std::string prefix{};
   std::optional<std::filesystem::path> file{};
-  std::vector<std::string> needles{};  // Lines with any of these also go to `filtered_file`.
+  std::vector<std::string> filters{};  // Lines with any of these also go to `filtered_file`.
   std::filesystem::path filtered_file{};
 };
 

@@ -54,19 +54,19 @@ std::set<int> parse_rank_list(std::string_view text, std::string_view source) {
   return ranks;
 }
 
-std::vector<std::string> parse_needles(std::string_view text, std::string_view /*source*/) {
-  std::vector<std::string> needles(1);
+std::vector<std::string> parse_filters(std::string_view text, std::string_view /*source*/) {
+  std::vector<std::string> filters(1);
   for (std::size_t at = 0; at < text.size(); ++at) {
     if (text[at] != ',') {
-      needles.back() += text[at];
+      filters.back() += text[at];
     } else if (text.substr(at).starts_with(",,")) {
-      needles.back() += text[at++];
+      filters.back() += text[at++];
     } else {
-      needles.emplace_back();
+      filters.emplace_back();
     }
   }
-  std::erase(needles, "");
-  return needles;
+  std::erase(filters, "");
+  return filters;
 }
 
 }  // namespace ddplaunch

@@ -31,7 +31,7 @@ struct LogOptions {
   StreamChoice tee;
   std::set<int> shown_ranks;  // Empty shows all.
   std::string prefix_template;
-  std::array<std::vector<std::string>, 2> needles;  // For each Channel.
+  std::array<std::vector<std::string>, 2> filters;  // For each Channel.
 };
 
 // `source` names the flag or variable, for the usage Error.
@@ -39,6 +39,6 @@ StreamChoice parse_stream_choice(std::string_view text, std::string_view source)
 ProgressMode parse_progress_mode(std::string_view text, std::string_view source);
 std::set<int> parse_rank_list(std::string_view text, std::string_view source);
 // Texts between commas. Two commas stand for one that is part of a text.
-std::vector<std::string> parse_needles(std::string_view text, std::string_view source);
+std::vector<std::string> parse_filters(std::string_view text, std::string_view source);
 
 }  // namespace ddplaunch

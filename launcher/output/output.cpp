@@ -32,7 +32,7 @@ int duplicate(int descriptor) { return fcntl(descriptor, F_DUPFD_CLOEXEC, 0); }
 Output::Console::Console(Output& output, int descriptor, const char* name)
     : file(std::make_shared<OutputFile>(FileDescriptor(duplicate(descriptor)), name)),
       is_terminal(isatty(descriptor) != 0),
-      writer(output.bell_),
+      writer(output.wakeup_),
       screen([this, &output](std::string_view text) {
         write(text);
         output.history_.append(text);
@@ -56,20 +56,20 @@ void Output::Console::set_footer(const std::string& line) {
 
 Output::Output(boost::asio::io_context& io, Listeners listeners)
     : listeners_(std::move(listeners)),
-      bell_(std::make_shared<FileDescriptor>(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK))),
-      bell_reader_(io, duplicate(bell_->get())),
-      files_(bell_) {
+      wakeup_(std::make_shared<FileDescriptor>(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK))),
+      wakeup_reader_(io, duplicate(wakeup_->get())),
+      files_(wakeup_) {
   consoles_[kStdout] = std::make_shared<Console>(*this, STDOUT_FILENO, "stdout");
   consoles_[kStderr] = stdout_is_stderr()
                            ? consoles_[kStdout]
                            : std::make_shared<Console>(*this, STDERR_FILENO, "stderr");
-  await_bell();
+  await_wakeup();
 }
 
 void Output::print(std::string_view lines) {
   screen(kStderr).put(this, fmt::format("{}\n", lines));
 }
-void Output::say(std::string_view text) { print(fmt::format("ddplaunch: {}", text)); }
+void Output::print_notice(std::string_view text) { print(fmt::format("ddplaunch: {}", text)); }
 
 std::shared_ptr<OutputFile> Output::open(const std::filesystem::path& path) {
   FileDescriptor file(::open(path.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666));
@@ -88,7 +88,7 @@ bool Output::is_written() {
 }
 
 void Output::when_written(std::function<void()> done) {
-  report_faults();
+  report_write_errors();
   if (is_written()) {
     done();
   } else {
@@ -96,27 +96,27 @@ void Output::when_written(std::function<void()> done) {
   }
 }
 
-void Output::await_bell() {
-  bell_reader_.async_wait(boost::asio::posix::stream_descriptor::wait_read,
-                          [this](const boost::system::error_code& error) {
-                            if (error) return;
-                            eventfd_t rings = 0;
-                            eventfd_read(bell_->get(), &rings);
-                            await_bell();
-                            report_faults();
-                            for (const auto& retry : std::exchange(waiting_, {})) retry();
-                          });
+void Output::await_wakeup() {
+  wakeup_reader_.async_wait(boost::asio::posix::stream_descriptor::wait_read,
+                            [this](const boost::system::error_code& error) {
+                              if (error) return;
+                              eventfd_t wakeups = 0;
+                              eventfd_read(wakeup_->get(), &wakeups);
+                              await_wakeup();
+                              report_write_errors();
+                              for (const auto& retry : std::exchange(waiting_, {})) retry();
+                            });
 }
 
-void Output::report_faults() {
-  for (const auto& [name, error_number] : files_.take_faults()) warn_of_file(name, error_number);
+void Output::report_write_errors() {
+  for (const auto& [name, error_number] : files_.take_errors()) warn_of_file(name, error_number);
   for (const auto& console : consoles_) {
-    for (const auto& [name, error_number] : console->writer.take_faults()) {
+    for (const auto& [name, error_number] : console->writer.take_errors()) {
       if (error_number == EPIPE) {
         listeners_.on_closed_pipe();
       } else {
-        say(fmt::format("warning: cannot write to {}: {}. The job goes on without it.", name,
-                        std::generic_category().message(error_number)));
+        print_notice(fmt::format("warning: cannot write to {}: {}. The job goes on without it.",
+                                 name, std::generic_category().message(error_number)));
       }
     }
   }
@@ -124,7 +124,7 @@ void Output::report_faults() {
 
 void Output::warn_of_file(const std::string& name, int error_number) {
   if (std::exchange(warned_of_files_, true)) return;  // A full disk fails every rank's files.
-  say(
+  print_notice(
       fmt::format("warning: cannot write to {}: {}. The job goes on, and this log and others may "
                   "lack their end.",
                   name, std::generic_category().message(error_number)));

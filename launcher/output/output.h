@@ -33,7 +33,7 @@ class Output {
 
   // A message of our own, for stderr.
   void print(std::string_view lines);
-  void say(std::string_view text);
+  void print_notice(std::string_view text);
 
   // Keeps a line below all else on stderr's terminal, outside the history. Empty takes it away.
   void set_footer(const std::string& line) { consoles_[kStderr]->set_footer(line); }
@@ -66,13 +66,13 @@ class Output {
   };
 
   bool is_written();
-  void await_bell();
-  void report_faults();
+  void await_wakeup();
+  void report_write_errors();
   void warn_of_file(const std::string& name, int error_number);
 
   Listeners listeners_;
-  std::shared_ptr<const FileDescriptor> bell_;
-  boost::asio::posix::stream_descriptor bell_reader_;
+  std::shared_ptr<const FileDescriptor> wakeup_;
+  boost::asio::posix::stream_descriptor wakeup_reader_;
   History history_{std::size_t{1} << 20U};
   std::array<std::shared_ptr<Console>, 2> consoles_;  // The same one twice after 2>&1.
   Writer files_;

@@ -38,12 +38,12 @@ struct Writer::Shared {
 
   void work();
 
-  std::shared_ptr<const FileDescriptor> bell;
+  std::shared_ptr<const FileDescriptor> wakeup;
   std::mutex mutex;
   std::condition_variable changed;
   std::vector<Chunk> queue;
   std::size_t unwritten = 0;
-  std::vector<Fault> faults;
+  std::vector<WriteError> errors;
   bool is_awaited = false;
   bool is_closed = false;
 };
@@ -60,15 +60,15 @@ void Writer::Shared::work() {
       unwritten -= bytes.size();
       if (error != 0) {
         file->failed = true;
-        faults.push_back({file->name, error});
+        errors.push_back({file->name, error});
       }
-      if (std::exchange(is_awaited, false) || error != 0) eventfd_write(bell->get(), 1);
+      if (std::exchange(is_awaited, false) || error != 0) eventfd_write(wakeup->get(), 1);
     }
   }
 }
 
-Writer::Writer(std::shared_ptr<const FileDescriptor> bell) : shared_(std::make_shared<Shared>()) {
-  shared_->bell = std::move(bell);
+Writer::Writer(std::shared_ptr<const FileDescriptor> wakeup) : shared_(std::make_shared<Shared>()) {
+  shared_->wakeup = std::move(wakeup);
   std::thread([shared = shared_] { shared->work(); }).detach();
 }
 
@@ -104,9 +104,9 @@ bool Writer::is_done() {
   return done;
 }
 
-std::vector<Writer::Fault> Writer::take_faults() {
+std::vector<Writer::WriteError> Writer::take_errors() {
   const std::scoped_lock lock(shared_->mutex);
-  return std::exchange(shared_->faults, {});
+  return std::exchange(shared_->errors, {});
 }
 
 }  // namespace ddplaunch

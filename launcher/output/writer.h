@@ -22,13 +22,13 @@ class Writer {
   // Beyond this, is_full() asks callers to stop.
   static constexpr std::size_t kCapacityBytes = std::size_t{1} << 20U;
 
-  struct Fault {
+  struct WriteError {
     std::string file;
     int error_number;
   };
 
   // Adds to the eventfd `bell` when there is a fault, and as asked below.
-  explicit Writer(std::shared_ptr<const FileDescriptor> bell);
+  explicit Writer(std::shared_ptr<const FileDescriptor> wakeup);
   Writer(const Writer&) = delete;
   Writer& operator=(const Writer&) = delete;
   // Does not wait for a write that is stuck.
@@ -40,7 +40,7 @@ class Writer {
   bool is_full();
   bool is_done();
 
-  std::vector<Fault> take_faults();
+  std::vector<WriteError> take_errors();
 
  private:
   struct Shared;

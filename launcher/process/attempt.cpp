@@ -26,7 +26,7 @@ Error start_error(int rank, const Program& program, const std::error_code& error
 }
 
 // What c10d, Gloo and NCCL say when it is another rank that has gone or is stuck.
-bool tells_of_a_lost_peer(std::string_view text) {
+bool mentions_lost_peer(std::string_view text) {
   static constexpr std::array kPhrases{
       "gloo/transport/", "Connection closed by peer", "DistNetworkError",          "DistStoreError",
       "ncclRemoteError", "remote process exited",     "Watchdog caught collective"};
@@ -36,39 +36,39 @@ bool tells_of_a_lost_peer(std::string_view text) {
 
 }  // namespace
 
-Attempt::Attempt(const Setting& setting, const proto::Start& start, FileDescriptor store)
-    : setting_(setting),
+Attempt::Attempt(const Config& config, const proto::Start& start, FileDescriptor store)
+    : config_(config),
       start_(start),
-      board_(proto::ProgressBoard::create(setting.job.plan.ranks)) {
-  const JobSpec& job = setting.job;
+      status_table_(proto::StatusTable::create(config.job.plan.ranks)) {
+  const JobSpec& job = config.job;
   // Since a trainer adopts the socket, no other process can take the port first, and early ranks
   // queue on it and need not retry. Any other program binds the port for itself.
   if (!job.program.is_trainer) store = {};
-  for (int seat = 0; seat < job.plan.ranks; ++seat) {
+  for (int local_rank = 0; local_rank < job.plan.ranks; ++local_rank) {
     try {
-      start_rank(seat, std::exchange(store, {}));
+      start_rank(local_rank, std::exchange(store, {}));
     } catch (const std::system_error& error) {
-      throw start_error(start.first_rank + seat, job.program, error.code());
+      throw start_error(start.first_rank + local_rank, job.program, error.code());
     }
   }
 }
 
-void Attempt::start_rank(int seat, const FileDescriptor& store) {
-  const JobSpec& job = setting_.job;
-  const int rank = start_.first_rank + seat;
+void Attempt::start_rank(int local_rank, const FileDescriptor& store) {
+  const JobSpec& job = config_.job;
+  const int rank = start_.first_rank + local_rank;
   Rank& started = ranks_.emplace_back();
-  started.error_file = setting_.layout.create_error_file_path(number(), seat);
-  Spawn what{.command = rank_command(job, seat, start_),
-             .variables = rank_variables(job, seat, start_, started.error_file),
-             .cpus = job.plan.places.at(static_cast<std::size_t>(seat)).cpus};
+  started.error_file = config_.layout.create_error_file_path(number(), local_rank);
+  Spawn what{.command = rank_command(job, local_rank, start_),
+             .variables = rank_variables(job, local_rank, start_, started.error_file),
+             .cpus = job.plan.placements.at(static_cast<std::size_t>(local_rank)).cpus};
   what.variables.insert(job.environment.begin(), job.environment.end());
   what.variables.erase(kSecretVariable);  // Programs print their variables.
 
   std::array<FileDescriptor, 2> outputs;
   for (const Channel channel : {kStdout, kStderr}) {
     started.captures.at(channel) = std::make_shared<Capture>(
-        setting_.io, setting_.output, channel, setting_.layout.route(number(), seat, rank, channel),
-        job.plan.ranks == 1);
+        config_.io, config_.output, channel,
+        config_.layout.route(number(), local_rank, rank, channel), job.plan.ranks == 1);
     outputs.at(channel) = started.captures.at(channel)->start();
   }
   what.stdout_fd = outputs[kStdout].get();
@@ -83,17 +83,17 @@ void Attempt::start_rank(int seat, const FileDescriptor& store) {
     started.reports = FileDescriptor(ends[0]);
     report_writer = FileDescriptor(ends[1]);
   }
-  const auto hand_down = [&](const char* variable, const FileDescriptor& fd) {
+  const auto pass_fd = [&](const char* variable, const FileDescriptor& fd) {
     what.variables.erase(variable);
     if (!fd || !job.program.is_trainer) return;
     what.variables[variable] = std::to_string(fd.get());
-    what.handed_down_fds.push_back(fd.get());
+    what.inherited_fds.push_back(fd.get());
   };
-  hand_down(kReportFdVariable, report_writer);
-  hand_down(kStoreFdVariable, store);
-  hand_down(kProgressFdVariable, board_.memory());
+  pass_fd(kReportFdVariable, report_writer);
+  pass_fd(kStoreFdVariable, store);
+  pass_fd(kProgressFdVariable, status_table_.memory());
 
-  started.pid = spawn(what, setting_.inheritance);
+  started.pid = spawn(what, config_.inherited);
   live_[started.pid] = rank;
 }
 
@@ -113,21 +113,21 @@ RankExited Attempt::note_exit(int rank, int wait_status) {
   live_.erase(ended.pid);
   for (const auto& capture : ended.captures) capture->drain();
 
-  const auto failures = proto::all_of_type<proto::Failure>(proto::decode_lines(said_by(rank)));
+  const auto failures = proto::all_of_type<proto::Failure>(proto::decode_lines(messages_of(rank)));
   RankExited exit{.rank = rank,
                   .code = WIFEXITED(wait_status) ? WEXITSTATUS(wait_status) : 0,
                   .signal = WIFSIGNALED(wait_status) ? WTERMSIG(wait_status) : 0,
                   .report = failures.empty() ? std::nullopt : std::optional(failures.back()),
-                  .saves_on_stop = board_.saves(seat_of(rank)).possible,
-                  .progress = board_.read(seat_of(rank)),
-                  .said = setting_.job.line.check ? ended.said : ""};
+                  .saves_on_stop = status_table_.checkpoint_status(local_rank_of(rank)).possible,
+                  .progress = status_table_.read(local_rank_of(rank)),
+                  .said = config_.job.line.check ? ended.messages : ""};
   if (!exit.failed()) return exit;
   exit.stderr_tail = ended.captures[kStderr]->tail();
-  if (!setting_.job.program.is_trainer) {
+  if (!config_.job.program.is_trainer) {
     exit.report = proto::read_error_file(ended.error_file);
     // The traceback of an earlier exception, which this one was raised in, may say it too.
-    exit.lost_a_peer = tells_of_a_lost_peer(exit.report ? exit.report->stack + exit.report->message
-                                                        : exit.stderr_tail);
+    exit.lost_a_peer = mentions_lost_peer(exit.report ? exit.report->stack + exit.report->message
+                                                      : exit.stderr_tail);
     return exit;
   }
   exit.step = exit.progress.step;
@@ -135,16 +135,16 @@ RankExited Attempt::note_exit(int rank, int wait_status) {
     exit.crash_stack = take_stack(rank).value_or("");
   }
   exit.lost_a_peer = exit.report ? exit.report->caused_by_peer
-                                 : exit.signal == SIGABRT && tells_of_a_lost_peer(exit.stderr_tail);
+                                 : exit.signal == SIGABRT && mentions_lost_peer(exit.stderr_tail);
   return exit;
 }
 
-const std::string& Attempt::said_by(int rank) {
-  Rank& speaker = at(rank);
-  if (!speaker.reports) return speaker.said;
+const std::string& Attempt::messages_of(int rank) {
+  Rank& sender = at(rank);
+  if (!sender.reports) return sender.messages;
   std::string text(2 * proto::kMaxLineBytes, '\0');
-  const ssize_t size = read(speaker.reports.get(), text.data(), text.size());
-  return speaker.said.append(text, 0, static_cast<std::size_t>(std::max<ssize_t>(size, 0)));
+  const ssize_t size = read(sender.reports.get(), text.data(), text.size());
+  return sender.messages.append(text, 0, static_cast<std::size_t>(std::max<ssize_t>(size, 0)));
 }
 
 void Attempt::finish() {
@@ -156,7 +156,9 @@ void Attempt::finish() {
 
 // The ids in live_ are those of children that we have not reaped, so none can name a stranger.
 void Attempt::ask_to_stop(const proto::Signal& signal) const {
-  for (const auto& [pid, rank] : live_) board_.give_order(seat_of(rank), signal.order);
+  for (const auto& [pid, rank] : live_) {
+    status_table_.set_stop_order(local_rank_of(rank), signal.order);
+  }
   if (signal.signal == 0) return;
   for (const auto& [pid, rank] : live_) {
     kill(-pid, signal.signal);
@@ -171,21 +173,21 @@ void Attempt::notify(int signal) const {
 void Attempt::request_stack(int rank) const {
   take_stack(rank);  // One that came too late for an earlier request.
   const Rank& asked = at(rank);
-  if (live_.contains(asked.pid) && setting_.job.program.is_trainer) {
+  if (live_.contains(asked.pid) && config_.job.program.is_trainer) {
     syscall(SYS_tgkill, asked.pid, asked.pid, proto::kStackSignal);
   }
 }
 
-std::vector<proto::SeenRank> Attempt::look() const {
-  const JobSpec& job = setting_.job;
-  std::vector<proto::SeenRank> all;
+std::vector<proto::RankDetails> Attempt::rank_details() const {
+  const JobSpec& job = config_.job;
+  std::vector<proto::RankDetails> all;
   for (const Rank& rank : ranks_) {
-    const auto seat = static_cast<int>(all.size());
-    proto::Progress progress = board_.read(seat);
+    const auto local_rank = static_cast<int>(all.size());
+    proto::Progress progress = status_table_.read(local_rank);
     progress.beats += rank.stops_and_starts;
-    proto::RankStatus status{.rank = start_.first_rank + seat,
+    proto::RankStatus status{.rank = start_.first_rank + local_rank,
                              .pid = rank.pid,
-                             .device = job.plan.places.at(all.size()).device,
+                             .device = job.plan.placements.at(all.size()).device,
                              .state = progress.waiting ? "waiting" : "running"};
     if (job.program.is_trainer) status.step = progress.step;
     if (progress.calls > 0) status.collective = progress.last_call;
@@ -194,14 +196,14 @@ std::vector<proto::SeenRank> Attempt::look() const {
     if (rank.exited) status.state = "exited";
     all.push_back({.status = std::move(status),
                    .progress = std::move(progress),
-                   .output_is_blocked = std::ranges::any_of(rank.captures, &Capture::is_held_up)});
+                   .output_is_blocked = std::ranges::any_of(rank.captures, &Capture::is_blocked)});
   }
   return all;
 }
 
 std::vector<proto::RankStatus> Attempt::status() const {
   std::vector<proto::RankStatus> all;
-  for (proto::SeenRank& seen : look()) all.push_back(std::move(seen.status));
+  for (proto::RankDetails& details : rank_details()) all.push_back(std::move(details.status));
   return all;
 }
 

@@ -12,7 +12,7 @@
 #include "launcher/process/spawn.h"
 #include "launcher/supervisor/outcome.h"
 #include "proto/control.h"
-#include "proto/progress.h"
+#include "proto/status_table.h"
 
 namespace ddplaunch {
 
@@ -20,19 +20,19 @@ namespace ddplaunch {
 // across the job.
 class Attempt {
  public:
-  struct Setting {
+  struct Config {
     const JobSpec& job;
     const LogLayout& layout;
-    Inheritance inheritance;
+    InheritedState inherited;
     boost::asio::io_context& io;
     Output& output;
   };
 
   // Starts them. A trainer's rank 0 adopts `store`. Throws Error if it cannot.
-  Attempt(const Setting& setting, const proto::Start& start, FileDescriptor store);
+  Attempt(const Config& config, const proto::Start& start, FileDescriptor store);
 
   int number() const { return start_.attempt; }
-  const proto::ProgressBoard& board() const { return board_; }
+  const proto::StatusTable& status_table() const { return status_table_; }
   // Nothing for a process that is no live rank.
   std::optional<int> rank_of(pid_t pid) const;
 
@@ -47,18 +47,20 @@ class Attempt {
   void notify(int signal) const;
 
   // The ranks agree among themselves, so one is asked. Returns the request's number.
-  std::uint64_t request_save() const { return board_.request_save(0); }
-  proto::Saves saves() const { return board_.saves(0); }
+  std::uint64_t request_save() const { return status_table_.request_save(0); }
+  proto::CheckpointStatus checkpoint_status() const { return status_table_.checkpoint_status(0); }
 
   // Only a trainer answers, and not while it is stopped.
   void request_stack(int rank) const;
-  std::optional<std::string> take_stack(int rank) const { return board_.take_stack(seat_of(rank)); }
+  std::optional<std::string> take_stack(int rank) const {
+    return status_table_.take_stack(local_rank_of(rank));
+  }
 
   bool has_live_ranks() const { return !live_.empty(); }
-  std::vector<proto::SeenRank> look() const;
+  std::vector<proto::RankDetails> rank_details() const;
   std::vector<proto::RankStatus> status() const;
   // The lines that a trainer has sent so far.
-  const std::string& said_by(int rank);
+  const std::string& messages_of(int rank);
 
  private:
   struct Rank {
@@ -68,18 +70,20 @@ class Attempt {
     std::array<std::shared_ptr<Capture>, 2> captures;  // For each Channel.
     std::filesystem::path error_file;
     FileDescriptor reports;
-    std::string said;
+    std::string messages;
     std::uint64_t stops_and_starts = 0;
   };
 
-  void start_rank(int seat, const FileDescriptor& store);
-  int seat_of(int rank) const { return rank - start_.first_rank; }
-  Rank& at(int rank) { return ranks_.at(static_cast<std::size_t>(seat_of(rank))); }
-  const Rank& at(int rank) const { return ranks_.at(static_cast<std::size_t>(seat_of(rank))); }
+  void start_rank(int local_rank, const FileDescriptor& store);
+  int local_rank_of(int rank) const { return rank - start_.first_rank; }
+  Rank& at(int rank) { return ranks_.at(static_cast<std::size_t>(local_rank_of(rank))); }
+  const Rank& at(int rank) const {
+    return ranks_.at(static_cast<std::size_t>(local_rank_of(rank)));
+  }
 
-  Setting setting_;
+  Config config_;
   proto::Start start_;
-  proto::ProgressBoard board_;
+  proto::StatusTable status_table_;
   std::vector<Rank> ranks_;
   std::map<pid_t, int> live_;
 };

@@ -11,7 +11,7 @@
 namespace ddplaunch {
 namespace {
 
-constexpr std::chrono::seconds kWaitForTheSwept(5);
+constexpr std::chrono::seconds kDescendantKillTimeout(5);
 
 // The kernel's own word, where /proc may be stale or another namespace's.
 bool has_child(idtype_t type, pid_t pid) {
@@ -47,7 +47,7 @@ std::set<pid_t> own_children() {
 void end_descendants(std::chrono::milliseconds grace, const std::set<pid_t>& spared) {
   using Clock = std::chrono::steady_clock;
   const auto kill_time = Clock::now() + grace;
-  while (Clock::now() < kill_time + kWaitForTheSwept) {
+  while (Clock::now() < kill_time + kDescendantKillTimeout) {
     std::set<pid_t> children = own_children();
     std::erase_if(children, [&](pid_t child) { return spared.contains(child); });
     if (children.empty()) return;

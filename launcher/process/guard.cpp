@@ -20,7 +20,7 @@ bool is_ignored(int signal) {
   return sigaction(signal, nullptr, &action) == 0 && action.sa_handler == SIG_IGN;
 }
 
-[[noreturn]] void be_daemon(const std::function<int(FrontLink)>& daemon, FrontLink link) {
+[[noreturn]] void become_daemon(const std::function<int(FrontLink)>& daemon, FrontLink link) {
   // With a session and a name of its own, it outlives a kill of the front's group or of its name.
   setsid();
   prctl(PR_SET_NAME, "ddp-supervisor");
@@ -31,7 +31,7 @@ bool is_ignored(int signal) {
 }
 
 // Returns the daemon's wait status.
-int pass_signals_on(pid_t daemon, const sigset_t& awaited, const FileDescriptor& lifeline) {
+int pass_signals_on(pid_t daemon, const sigset_t& awaited, const FileDescriptor& signal_socket) {
   bool was_interrupted = false;
   while (true) {
     int signal = sigwaitinfo(&awaited, nullptr);
@@ -43,7 +43,7 @@ int pass_signals_on(pid_t daemon, const sigset_t& awaited, const FileDescriptor&
     } else if (signal > 0 && signal != SIGPIPE && signal != SIGXFSZ) {
       if (signal == SIGINT && std::exchange(was_interrupted, true)) signal = SIGKILL;
       const auto byte = static_cast<char>(signal);
-      send(lifeline.get(), &byte, 1, MSG_NOSIGNAL | MSG_DONTWAIT);
+      send(signal_socket.get(), &byte, 1, MSG_NOSIGNAL | MSG_DONTWAIT);
     }
   }
 }
@@ -51,7 +51,7 @@ int pass_signals_on(pid_t daemon, const sigset_t& awaited, const FileDescriptor&
 }  // namespace
 
 int run_guarded(const std::set<int>& signals, const std::function<int(FrontLink)>& daemon) {
-  FrontLink link{.lifeline = {}, .signals = signals, .ranks_mask = {}};
+  FrontLink link{.signal_socket = {}, .signals = signals, .ranks_mask = {}};
   std::erase_if(link.signals, is_ignored);
   sigset_t awaited{};
   sigemptyset(&awaited);
@@ -61,12 +61,12 @@ int run_guarded(const std::set<int>& signals, const std::function<int(FrontLink)
   sigprocmask(SIG_BLOCK, &awaited, &link.ranks_mask);
 
   // After `tensorboard & exec ddplaunch`, we have children that are none of the job's.
-  const std::set<pid_t> strangers = own_children();
+  const std::set<pid_t> unrelated_children = own_children();
   become_subreaper();
   std::array<int, 2> ends{-1, -1};
   const bool is_linked = socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) == 0;
-  FileDescriptor lifeline(ends[0]);
-  link.lifeline = FileDescriptor(ends[1]);
+  FileDescriptor signal_socket(ends[0]);
+  link.signal_socket = FileDescriptor(ends[1]);
   const pid_t pid = is_linked ? fork() : -1;
   if (pid < 0) {
     throw Error(kExitLauncherFailed,
@@ -74,14 +74,14 @@ int run_guarded(const std::set<int>& signals, const std::function<int(FrontLink)
                 errno_text());
   }
   if (pid == 0) {
-    lifeline = {};
-    be_daemon(daemon, std::move(link));
+    signal_socket = {};
+    become_daemon(daemon, std::move(link));
   }
-  link.lifeline = {};
+  link.signal_socket = {};
 
-  const int status = pass_signals_on(pid, awaited, lifeline);
+  const int status = pass_signals_on(pid, awaited, signal_socket);
   if (WIFEXITED(status)) return WEXITSTATUS(status);
-  end_descendants({}, strangers);
+  end_descendants({}, unrelated_children);
   log_error(fmt::format("the supervisor died of {}, so the job has been killed.",
                         signal_name(WTERMSIG(status))));
   return kExitLauncherFailed;

@@ -12,7 +12,7 @@ namespace ddplaunch {
 struct FrontLink {
   // A byte for each signal that the front gets, with SIGKILL for a second Ctrl-C. It closes if the
   // front dies.
-  FileDescriptor lifeline;
+  FileDescriptor signal_socket;
   std::set<int> signals;  // Those that are passed on. They are blocked, with SIGCHLD and SIGPIPE.
   sigset_t ranks_mask;    // The blocked signals as we found them.
 };

@@ -15,22 +15,22 @@ int open_signals(const std::set<int>& signals) {
 
 SignalReader::SignalReader(boost::asio::io_context& io, FrontLink front, Listeners listeners)
     : listeners_(std::move(listeners)),
-      lifeline_(io, front.lifeline.release()),
+      signal_socket_(io, front.signal_socket.release()),
       signals_(io, open_signals(front.signals)) {
-  read_lifeline();
+  read_forwarded_signals();
   read_signals();
 }
 
-void SignalReader::read_lifeline() {
-  lifeline_.async_read_some(boost::asio::buffer(&forwarded_, 1),
-                            [this](const auto& error, std::size_t /*size*/) {
-                              if (error) {
-                                listeners_.on_front_lost();
-                                return;
-                              }
-                              listeners_.on_forwarded(forwarded_);
-                              read_lifeline();
-                            });
+void SignalReader::read_forwarded_signals() {
+  signal_socket_.async_read_some(boost::asio::buffer(&forwarded_, 1),
+                                 [this](const auto& error, std::size_t /*size*/) {
+                                   if (error) {
+                                     listeners_.on_front_lost();
+                                     return;
+                                   }
+                                   listeners_.on_forwarded(forwarded_);
+                                   read_forwarded_signals();
+                                 });
 }
 
 void SignalReader::read_signals() {

@@ -24,11 +24,11 @@ class SignalReader {
   SignalReader(boost::asio::io_context& io, FrontLink front, Listeners listeners);
 
  private:
-  void read_lifeline();
+  void read_forwarded_signals();
   void read_signals();
 
   Listeners listeners_;
-  boost::asio::posix::stream_descriptor lifeline_;
+  boost::asio::posix::stream_descriptor signal_socket_;
   boost::asio::posix::stream_descriptor signals_;
   char forwarded_ = 0;
   signalfd_siginfo direct_{};

@@ -38,13 +38,13 @@ void close_all_but(std::vector<int>& kept) {
 // A Boost.Process initializer. on_exec_setup runs in the child, between fork and exec.
 struct ChildSetup {
   const Spawn& what;
-  const Inheritance& inheritance;
+  const InheritedState& inherited;
   pid_t launcher_pid = getpid();
 
   error_code on_setup(process::posix::default_launcher& launcher,
                       const process::filesystem::path& /*executable*/,
                       const char* const* /*argv*/) const {
-    for (const int fd : what.handed_down_fds) launcher.fd_whitelist.push_back(fd);
+    for (const int fd : what.inherited_fds) launcher.fd_whitelist.push_back(fd);
     return {};
   }
 
@@ -55,9 +55,9 @@ struct ChildSetup {
     bool ok = setsid() >= 0 && prctl(PR_SET_PDEATHSIG, SIGKILL) == 0 &&
               dup2(what.stdout_fd, STDOUT_FILENO) >= 0 &&
               dup2(what.stderr_fd, STDERR_FILENO) >= 0 &&
-              sigprocmask(SIG_SETMASK, &inheritance.blocked_signals, nullptr) == 0 &&
-              setrlimit(RLIMIT_NOFILE, &inheritance.open_files) == 0 && bind_to_cpus();
-    for (const int fd : what.handed_down_fds) ok = ok && fcntl(fd, F_SETFD, 0) == 0;
+              sigprocmask(SIG_SETMASK, &inherited.blocked_signals, nullptr) == 0 &&
+              setrlimit(RLIMIT_NOFILE, &inherited.open_files) == 0 && bind_to_cpus();
+    for (const int fd : what.inherited_fds) ok = ok && fcntl(fd, F_SETFD, 0) == 0;
     close_all_but(launcher.fd_whitelist);
     // A launcher that died before the request above will never trigger it.
     if (getppid() != launcher_pid) _exit(kExitLauncherFailed);
@@ -73,10 +73,10 @@ struct ChildSetup {
 
 }  // namespace
 
-pid_t spawn(const Spawn& what, const Inheritance& inheritance) {
+pid_t spawn(const Spawn& what, const InheritedState& inherited) {
   // Not the daemon's own context: Asio has every child register all of its descriptors anew.
   static boost::asio::io_context idle;
-  const ChildSetup setup{what, inheritance};
+  const ChildSetup setup{what, inherited};
   try {
     process::process child(idle, what.command.at(0), std::span(what.command).subspan(1),
                            process::process_environment(what.variables), setup);

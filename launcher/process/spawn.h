@@ -12,7 +12,7 @@
 namespace ddplaunch {
 
 // What the daemon has changed for itself, as the ranks are to find it.
-struct Inheritance {
+struct InheritedState {
   sigset_t blocked_signals{};
   rlimit open_files{};
 };
@@ -22,12 +22,12 @@ struct Spawn {
   Variables variables;
   int stdout_fd = -1;
   int stderr_fd = -1;
-  std::vector<int> handed_down_fds{};
+  std::vector<int> inherited_fds{};
   std::vector<int> cpus{};  // Empty for any.
 };
 
 // Starts a process that leads a session of its own, and dies if the calling thread does. The caller
 // reaps it. Throws std::system_error.
-pid_t spawn(const Spawn& what, const Inheritance& inheritance);
+pid_t spawn(const Spawn& what, const InheritedState& inherited);
 
 }  // namespace ddplaunch

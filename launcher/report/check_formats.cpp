@@ -29,7 +29,7 @@ double bytes_per_second(const proto::AllReduceTime& time) {
 std::string versions_line(const CheckReport& report) {
   std::string line = "ddplaunch " DDPLAUNCH_VERSION;
   if (report.ranks.empty()) return line + '\n';
-  const proto::Equipment& first = report.ranks[0].equipment;
+  const proto::DeviceInfo& first = report.ranks[0].device_info;
   line += ", LibTorch " + first.libtorch;
   if (!first.cuda_runtime.empty()) {
     line += fmt::format(", CUDA {} on a driver for {}", first.cuda_runtime, first.cuda_driver);
@@ -40,9 +40,11 @@ std::string versions_line(const CheckReport& report) {
 }
 
 std::string rank_line(const CheckReport::Rank& rank) {
-  const proto::Equipment& equipment = rank.equipment;
-  std::string line = fmt::format("  rank {}  {}  {}", rank.rank, equipment.host, equipment.device);
-  if (!equipment.model.empty()) line += fmt::format("  {}  {}", equipment.model, equipment.uuid);
+  const proto::DeviceInfo& device_info = rank.device_info;
+  std::string line =
+      fmt::format("  rank {}  {}  {}", rank.rank, device_info.host, device_info.device);
+  if (!device_info.model.empty())
+    line += fmt::format("  {}  {}", device_info.model, device_info.uuid);
   if (rank.peak) {
     line += fmt::format("  peak {} on the host", format_bytes(rank.peak->host_bytes));
     if (rank.peak->device_bytes > 0) {
@@ -57,17 +59,17 @@ json::value or_null(const std::string& text) {
 }
 
 json::object rank_object(const CheckReport::Rank& rank) {
-  const proto::Equipment& equipment = rank.equipment;
+  const proto::DeviceInfo& device_info = rank.device_info;
   return {{"rank", rank.rank},
-          {"host", equipment.host},
-          {"device", equipment.device},
-          {"model", or_null(equipment.model)},
-          {"uuid", or_null(equipment.uuid)},
-          {"backend", equipment.backend},
-          {"libtorch", equipment.libtorch},
-          {"cuda_runtime", or_null(equipment.cuda_runtime)},
-          {"cuda_driver", or_null(equipment.cuda_driver)},
-          {"nccl", or_null(equipment.nccl)},
+          {"host", device_info.host},
+          {"device", device_info.device},
+          {"model", or_null(device_info.model)},
+          {"uuid", or_null(device_info.uuid)},
+          {"backend", device_info.backend},
+          {"libtorch", device_info.libtorch},
+          {"cuda_runtime", or_null(device_info.cuda_runtime)},
+          {"cuda_driver", or_null(device_info.cuda_driver)},
+          {"nccl", or_null(device_info.nccl)},
           {"peak_device_bytes", rank.peak ? json::value(rank.peak->device_bytes) : json::value()},
           {"peak_host_bytes", rank.peak ? json::value(rank.peak->host_bytes) : json::value()}};
 }

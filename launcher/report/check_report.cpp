@@ -25,9 +25,9 @@ CheckReport blank_report() {
 // Returns how many checks the rank has passed.
 std::size_t add_rank(CheckReport& report, int rank, const std::vector<proto::Message>& messages) {
   const auto peaks = proto::all_of_type<proto::PeakMemory>(messages);
-  for (const auto& equipment : proto::all_of_type<proto::Equipment>(messages)) {
+  for (const auto& device_info : proto::all_of_type<proto::DeviceInfo>(messages)) {
     report.ranks.push_back(
-        {rank, equipment, peaks.empty() ? std::nullopt : std::optional(peaks[0])});
+        {rank, device_info, peaks.empty() ? std::nullopt : std::optional(peaks[0])});
   }
   for (const auto& time : proto::all_of_type<proto::AllReduceTime>(messages)) {
     const auto known =
@@ -47,8 +47,8 @@ std::size_t add_rank(CheckReport& report, int rank, const std::vector<proto::Mes
 
 }  // namespace
 
-CheckReport judge_check(const proto::Ending& ending) {
-  if (ending.said.empty()) return refused_check(ending.headline.value_or(""));
+CheckReport build_check_report(const proto::Ending& ending) {
+  if (ending.said.empty()) return check_report_without_ranks(ending.headline.value_or(""));
   CheckReport report = blank_report();
   std::vector<std::size_t> passed;
   passed.reserve(ending.said.size());
@@ -76,7 +76,7 @@ CheckReport judge_check(const proto::Ending& ending) {
   return report;
 }
 
-CheckReport refused_check(const std::string& reason) {
+CheckReport check_report_without_ranks(const std::string& reason) {
   CheckReport report = blank_report();
   mark_checks(report, 0);
   report.failure = {report.checks[0].name, std::nullopt, reason};

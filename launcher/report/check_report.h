@@ -20,7 +20,7 @@ struct CheckReport {
   };
   struct Rank {
     int rank = 0;
-    proto::Equipment equipment;
+    proto::DeviceInfo device_info;
     std::optional<proto::PeakMemory> peak;
   };
   struct Failure {
@@ -36,8 +36,8 @@ struct CheckReport {
   std::optional<Failure> failure;
 };
 
-CheckReport judge_check(const proto::Ending& ending);
+CheckReport build_check_report(const proto::Ending& ending);
 // For a check that could start no rank.
-CheckReport refused_check(const std::string& reason);
+CheckReport check_report_without_ranks(const std::string& reason);
 
 }  // namespace ddplaunch

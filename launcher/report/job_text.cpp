@@ -50,10 +50,11 @@ std::string describe_plan(const JobSpec& job) {
                            .world_size = job.plan.ranks,
                            .store_port = job.line.naming.master_port};
   int rank = 0;
-  for (const RankPlace& place : job.plan.places) {
+  for (const RankPlacement& placement : job.plan.placements) {
     text += fmt::format("rank {}\n  command: {}\n  device: {}\n", rank,
-                        shown_command(rank_command(job, rank, start)), place.device);
-    if (!place.cpus.empty()) text += fmt::format("  cpus: {}\n", fmt::join(place.cpus, ","));
+                        shown_command(rank_command(job, rank, start)), placement.device);
+    if (!placement.cpus.empty())
+      text += fmt::format("  cpus: {}\n", fmt::join(placement.cpus, ","));
     Variables variables = rank_variables(job, rank++, start, "");
     std::erase_if(variables, [](const auto& variable) { return variable.second.empty(); });
     for (const auto& [name, value] : variables) {

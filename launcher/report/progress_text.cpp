@@ -16,31 +16,33 @@ constexpr int kNarrowestBar = 12;
 constexpr int kWidestBar = 32;
 constexpr double kLongestSeconds = 1e9;
 
-std::string epoch_text(const proto::Course& course) {
-  if (!course.epoch) return "";
-  return fmt::format("epoch {}{}", *course.epoch + 1,
-                     course.epochs ? fmt::format("/{}", *course.epochs) : "");
+std::string epoch_text(const proto::TrainingProgress& progress) {
+  if (!progress.epoch) return "";
+  return fmt::format("epoch {}{}", *progress.epoch + 1,
+                     progress.epochs ? fmt::format("/{}", *progress.epochs) : "");
 }
 
-std::string percent_text(const proto::Course& course) {
-  return course.fraction ? fmt::format("{:.0f}%", std::floor(100 * *course.fraction)) : "";
+std::string percent_text(const proto::TrainingProgress& progress) {
+  return progress.fraction ? fmt::format("{:.0f}%", std::floor(100 * *progress.fraction)) : "";
 }
 
-std::string rate_text(const proto::Course& course) {
-  const auto rate = course.samples_per_second ? course.samples_per_second : course.steps_per_second;
+std::string rate_text(const proto::TrainingProgress& progress) {
+  const auto rate =
+      progress.samples_per_second ? progress.samples_per_second : progress.steps_per_second;
   if (!rate) return "";
   return fmt::format("{} {}/s",
                      *rate < 100 ? fmt::format("{:.3g}", *rate) : fmt::format("{:.0f}", *rate),
-                     course.samples_per_second ? "samples" : "steps");
+                     progress.samples_per_second ? "samples" : "steps");
 }
 
-std::string time_left_text(const proto::Course& course) {
+std::string time_left_text(const proto::TrainingProgress& progress) {
   using std::chrono::minutes;
-  if (!course.seconds_left) return "";
-  const std::chrono::duration<double> exact(std::clamp(*course.seconds_left, 1.0, kLongestSeconds));
+  if (!progress.seconds_left) return "";
+  const std::chrono::duration<double> exact(
+      std::clamp(*progress.seconds_left, 1.0, kLongestSeconds));
   const auto left = ceil<std::chrono::seconds>(exact);
   return fmt::format("{} left{}", format_duration(left < minutes(60) ? left : round<minutes>(left)),
-                     course.is_of_epoch ? " in the epoch" : "");
+                     progress.is_of_epoch ? " in the epoch" : "");
 }
 
 std::string bar_text(double fraction, int columns, bool has_colour) {
@@ -64,12 +66,13 @@ std::string joined(std::vector<std::string> parts) {
 
 }  // namespace
 
-std::string plain_progress(const proto::Course& course) {
-  return joined({epoch_text(course), percent_text(course), fmt::format("step {}", course.step),
-                 rate_text(course), time_left_text(course)});
+std::string plain_progress(const proto::TrainingProgress& progress) {
+  return joined({epoch_text(progress), percent_text(progress),
+                 fmt::format("step {}", progress.step), rate_text(progress),
+                 time_left_text(progress)});
 }
 
-std::string live_progress(const proto::Course& course, std::string_view metrics,
+std::string live_progress(const proto::TrainingProgress& progress, std::string_view metrics,
                           const Terminal& terminal) {
   // The last column stays empty, or some terminals go on to the next line.
   int room = terminal.columns - 1 + 2;
@@ -83,19 +86,19 @@ std::string live_progress(const proto::Course& course, std::string_view metrics,
     named.emplace_back(line.begin(), line.end());
   }
   named.resize(std::max<std::size_t>(named.size(), 1));
-  const std::string step_text = fmt::format("step {}", course.step);
+  const std::string step_text = fmt::format("step {}", progress.step);
 
-  const std::string head = fit(course.epoch ? epoch_text(course) : step_text);
-  const std::string percent = fit(percent_text(course));
-  const std::string left = fit(time_left_text(course));
+  const std::string head = fit(progress.epoch ? epoch_text(progress) : step_text);
+  const std::string percent = fit(percent_text(progress));
+  const std::string left = fit(time_left_text(progress));
   named[0] = fit(named[0]);
-  const std::string rate = fit(rate_text(course));
-  const bool has_bar = course.fraction && !fit(std::string(kNarrowestBar, '=')).empty();
+  const std::string rate = fit(rate_text(progress));
+  const bool has_bar = progress.fraction && !fit(std::string(kNarrowestBar, '=')).empty();
   for (std::string& metric : named | std::views::drop(1)) metric = fit(metric);
-  const std::string step = course.epoch ? fit(step_text) : "";
+  const std::string step = progress.epoch ? fit(step_text) : "";
   // In strides, so that it does not twitch as the numbers beside it change in length.
   const std::string bar =
-      has_bar ? bar_text(course.fraction.value_or(0),
+      has_bar ? bar_text(progress.fraction.value_or(0),
                          std::min(kWidestBar, kNarrowestBar + room / 10 * 10), terminal.has_colour)
               : "";
   return joined({head, bar, percent, step, rate, left, joined(named)});

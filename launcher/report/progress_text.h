@@ -3,12 +3,12 @@
 #include <string>
 #include <string_view>
 
-#include "proto/progress.h"
+#include "proto/status_table.h"
 
 namespace ddplaunch {
 
 // For a log, where rank 0 prints the metrics.
-std::string plain_progress(const proto::Course& course);
+std::string plain_progress(const proto::TrainingProgress& progress);
 
 struct Terminal {
   int columns = 80;
@@ -16,7 +16,7 @@ struct Terminal {
 };
 
 // As much as fits, the most useful parts first. `metrics` has a line for each.
-std::string live_progress(const proto::Course& course, std::string_view metrics,
+std::string live_progress(const proto::TrainingProgress& progress, std::string_view metrics,
                           const Terminal& terminal);
 
 }  // namespace ddplaunch

@@ -58,9 +58,9 @@ std::string how_it_ended(const RankExited& exit) {
 }
 
 std::string how_it_hangs(const Hang& hang) {
-  const auto& [rank, progress, stopped] = hang.laggards.at(0);
+  const auto& [rank, progress, stopped] = hang.stuck_ranks.at(0);
   std::string text = stopped ? "is stopped" : "is stuck";
-  if (!stopped && hang.singled_out && progress.unreached_call > 0) {
+  if (!stopped && hang.others_are_ahead && progress.unreached_call > 0) {
     text +=
         fmt::format(" in work that it has queued on its GPU, at step {} or before", progress.step);
   } else if (progress.calls > 0) {
@@ -69,12 +69,12 @@ std::string how_it_hangs(const Hang& hang) {
   } else if (!stopped) {
     text += " before joining the job";
   }
-  std::vector<int> likewise;
-  for (const RankState& other : hang.laggards) {
-    if (other.rank != rank) likewise.push_back(other.rank);
+  std::vector<int> also_stuck;
+  for (const RankState& other : hang.stuck_ranks) {
+    if (other.rank != rank) also_stuck.push_back(other.rank);
   }
-  if (!likewise.empty()) text += ", like " + list_ranks(likewise);
-  if (hang.singled_out) text += ", and the others wait for it";
+  if (!also_stuck.empty()) text += ", like " + list_ranks(also_stuck);
+  if (hang.others_are_ahead) text += ", and the others wait for it";
   return text + (hang.output_is_blocked ? ". Nothing is reading its output." : ".");
 }
 
@@ -84,16 +84,16 @@ const RankExited* exit_of(const Outcome& outcome, int rank) {
 }
 
 // For a rank that is at fault, though it is another that has failed.
-std::string how_it_was_noticed(const Outcome& outcome, int culprit, const RankExited& witness) {
+std::string how_it_was_noticed(const Outcome& outcome, int culprit, const RankExited& reporter) {
   const RankExited* own = exit_of(outcome, culprit);
-  const char* fault = witness.lost_a_peer ? "did not answer" : "is at odds with the others";
+  const char* fault = reporter.lost_a_peer ? "did not answer" : "is at odds with the others";
   if (own != nullptr && !own->failed() && !own->after_our_signal) {
     fault = "exited with code 0 while the others still needed it";
   }
-  return fmt::format("{}. Rank {} {}", fault, witness.rank, how_it_ended(witness));
+  return fmt::format("{}. Rank {} {}", fault, reporter.rank, how_it_ended(reporter));
 }
 
-std::string fate_of_the_others(const Outcome& outcome, int culprit) {
+std::string describe_other_ranks(const Outcome& outcome, int culprit) {
   std::vector<int> followed;
   std::vector<int> failed_too;
   std::vector<int> stopped;
@@ -168,7 +168,7 @@ std::string how_it_stopped(const Outcome& outcome) {
 }  // namespace
 
 std::optional<std::string> headline(const Outcome& outcome, const std::string& host) {
-  if (outcome.has_outrun_the_stop()) return std::nullopt;
+  if (outcome.finished_before_stop()) return std::nullopt;
   if (outcome.stop_signal || outcome.is_saved()) return how_it_stopped(outcome);
   const auto culprit = outcome.root_cause();
   if (!culprit) return std::nullopt;
@@ -208,7 +208,7 @@ std::optional<std::string> summarize(const Outcome& outcome, const std::string& 
   }
   if (const RankExited* own = exit_of(outcome, *culprit)) text += evidence(*own);
   if (outcome.blamed && outcome.blamed->rank != *culprit) text += evidence(*outcome.blamed);
-  return text + fate_of_the_others(outcome, *culprit);
+  return text + describe_other_ranks(outcome, *culprit);
 }
 
 proto::Ending ending_without_ranks(int code, const std::string& reason) {

@@ -17,26 +17,26 @@ auto position(const RankState& state) {
 
 }  // namespace
 
-Hang find_laggards(std::vector<RankState> live_ranks) {
+Hang find_stuck_ranks(std::vector<RankState> live_ranks) {
   if (live_ranks.empty()) return {};
   const auto last = position(std::ranges::min(live_ranks, {}, position));
   const auto ahead =
       std::erase_if(live_ranks, [&](const RankState& state) { return position(state) != last; });
-  return {.laggards = std::move(live_ranks), .singled_out = ahead > 0};
+  return {.stuck_ranks = std::move(live_ranks), .others_are_ahead = ahead > 0};
 }
 
 std::optional<int> find_behind(std::vector<RankState> live_ranks, std::uint64_t calls) {
-  const Hang hang = find_laggards(std::move(live_ranks));
-  if (hang.laggards.empty()) return std::nullopt;
-  const RankState& last = hang.laggards.front();
+  const Hang hang = find_stuck_ranks(std::move(live_ranks));
+  if (hang.stuck_ranks.empty()) return std::nullopt;
+  const RankState& last = hang.stuck_ranks.front();
   return last.stopped || last.progress.calls_reached() < calls ? std::optional(last.rank)
                                                                : std::nullopt;
 }
 
-bool HangWatch::look(std::optional<std::uint64_t> progress) {
-  looks_unchanged_ = progress && progress == last_ ? looks_unchanged_ + 1 : 0;
+bool StallCounter::update(std::optional<std::uint64_t> progress) {
+  unchanged_polls_ = progress && progress == last_ ? unchanged_polls_ + 1 : 0;
   last_ = progress;
-  return looks_unchanged_ >= kLooksPerTimeout;
+  return unchanged_polls_ >= kPollsPerTimeout;
 }
 
 }  // namespace ddplaunch

@@ -14,7 +14,7 @@ bool Outcome::is_saved() const {
          });
 }
 
-bool Outcome::has_outrun_the_stop() const {
+bool Outcome::finished_before_stop() const {
   return stop_signal && !exits.empty() && std::ranges::all_of(exits, [](const RankExited& exit) {
            return exit.saves_on_stop && !exit.failed();
          });
@@ -22,7 +22,7 @@ bool Outcome::has_outrun_the_stop() const {
 
 int Outcome::exit_code() const {
   if (stop_signal != SIGPIPE && is_saved()) return kExitRunAgain;
-  if (stop_signal != SIGPIPE && has_outrun_the_stop()) return kExitSuccess;
+  if (stop_signal != SIGPIPE && finished_before_stop()) return kExitSuccess;
   if (stop_signal) return kExitSignalBase + *stop_signal;
   if (hang) return kExitHang;
   if (lost) return kExitLauncherFailed;
@@ -31,7 +31,7 @@ int Outcome::exit_code() const {
 }
 
 std::optional<int> Outcome::root_cause() const {
-  if (hang && !hang->laggards.empty()) return hang->laggards.front().rank;
+  if (hang && !hang->stuck_ranks.empty()) return hang->stuck_ranks.front().rank;
   if (lost && !stop_signal) return lost->first_rank;
   if (stop_signal || !blamed || is_saved()) return std::nullopt;
   if (blamed->report && blamed->report->culprit) return blamed->report->culprit;

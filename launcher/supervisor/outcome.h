@@ -18,7 +18,7 @@ struct NodeLost {
   int first_rank = 0;
   int ranks = 1;
   std::string how{};
-  bool can_be_spared = false;  // Enough nodes remain.
+  bool enough_nodes_remain = false;  // Enough nodes remain.
 
   bool has(int rank) const { return rank >= first_rank && rank < first_rank + ranks; }
 };
@@ -34,7 +34,7 @@ struct Outcome {
   // Every rank has stopped with the job's state saved.
   bool is_saved() const;
   // The ranks were to save at their next step, but have come to the end of their work.
-  bool has_outrun_the_stop() const;
+  bool finished_before_stop() const;
   int exit_code() const;
   // Not always the blamed rank, which may only have been the one to notice.
   std::optional<int> root_cause() const;

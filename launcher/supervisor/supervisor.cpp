@@ -7,9 +7,9 @@ namespace ddplaunch {
 namespace {
 
 // Python closes its connections well before it exits, and our signal would hide its exit code.
-constexpr std::chrono::milliseconds kWaitForTheCause = std::chrono::seconds(3);
+constexpr std::chrono::milliseconds kRootCauseTimeout = std::chrono::seconds(3);
 // A process that is stuck in a driver outlives even SIGKILL.
-constexpr std::chrono::seconds kWaitForTheKilled(10);
+constexpr std::chrono::seconds kRankKillTimeout(10);
 
 }  // namespace
 
@@ -37,7 +37,7 @@ std::vector<Action> Supervisor::handle(const Event& event) {
   if (!live_.empty()) return actions;
   if (!stop_was_requested_ && is_regrouping()) {
     phase_ = Phase::kRestarted;
-    return {Restart{.is_for_other_nodes = true}};
+    return {Restart{.is_membership_change = true}};
   }
   if (!stop_was_requested_ && restarts_ < policy_.max_restarts && outcome_.is_worth_retrying()) {
     ++restarts_;
@@ -65,7 +65,7 @@ std::vector<Action> Supervisor::on(RankExited exit) {
   if (!outcome_.blamed->lost_a_peer) return signal_ranks(SIGTERM, policy_.failure_grace);
   if (phase_ == Phase::kAwaitingCause) return {};
   phase_ = Phase::kAwaitingCause;
-  return {StartTimer{kWaitForTheCause}};
+  return {StartTimer{kRootCauseTimeout}};
 }
 
 std::vector<Action> Supervisor::on(const StopRequested& stop) {
@@ -81,8 +81,8 @@ std::vector<Action> Supervisor::on(const StopRequested& stop) {
 std::vector<Action> Supervisor::on(const TimerExpired& /*expired*/) {
   if (phase_ == Phase::kAwaitingCause) return signal_ranks(SIGTERM, policy_.failure_grace);
   if (phase_ == Phase::kStopping) return signal_ranks(SIGKILL, {});
-  if (phase_ ==
-      Phase::kKilling) {  // Give up on them. They would keep a new attempt from their GPUs.
+  if (phase_ == Phase::kKilling) {
+    // Give up on ranks that survive SIGKILL. They still hold their GPUs, so do not restart.
     stop_was_requested_ = true;
     live_.clear();
   }
@@ -97,7 +97,7 @@ std::vector<Action> Supervisor::on(const Hang& hang) {
 
 std::vector<Action> Supervisor::on(const FoundBehind& found) {
   auto& blamed = outcome_.blamed;
-  if (blamed && blamed->rank == found.witness && blamed->report) {
+  if (blamed && blamed->rank == found.reporter && blamed->report) {
     blamed->report->culprit = found.culprit;
   }
   return {};
@@ -127,7 +127,7 @@ std::vector<Action> Supervisor::on(const NodeArrived& arrived) {
 }
 
 bool Supervisor::is_regrouping() const {
-  if (outcome_.lost) return outcome_.lost->can_be_spared;
+  if (outcome_.lost) return outcome_.lost->enough_nodes_remain;
   return has_signalled_to_regroup_ || (has_asked_to_regroup_ && outcome_.is_saved());
 }
 
@@ -136,7 +136,7 @@ std::vector<Action> Supervisor::signal_ranks(int signal, std::chrono::millisecon
   if (phase_ == Phase::kKilling || !signals_sent_.insert(signal).second) return {};
   if (signal == SIGKILL) {
     phase_ = Phase::kKilling;
-    return {SignalRanks{signal}, StartTimer{kWaitForTheKilled}};
+    return {SignalRanks{signal}, StartTimer{kRankKillTimeout}};
   }
   if (std::exchange(phase_, Phase::kStopping) == Phase::kStopping) return {SignalRanks{signal}};
   return {SignalRanks{signal}, StartTimer{grace}};

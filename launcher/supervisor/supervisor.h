@@ -23,7 +23,7 @@ using proto::StopRequested;
 struct TimerExpired {};
 // `culprit` had not come to the collective in which `witness` gave up.
 struct FoundBehind {
-  int witness = 0;
+  int reporter = 0;
   int culprit = 0;
 };
 // One is waiting to be taken in.
@@ -48,7 +48,7 @@ struct StartTimer {
 };
 // These two end an attempt and its timer. outcome() stays that attempt's until the next event.
 struct Restart {
-  bool is_for_other_nodes = false;  // That is not one of Policy::max_restarts.
+  bool is_membership_change = false;  // That is not one of Policy::max_restarts.
   bool operator==(const Restart&) const = default;
 };
 struct Finish {
@@ -66,7 +66,6 @@ class Supervisor {
   void set_ranks(int ranks);
 
   int restarts() const { return restarts_; }
-  bool is_ending() const { return phase_ != Phase::kRunning && phase_ != Phase::kRestarted; }
   const Outcome& outcome() const { return outcome_; }
 
  private:

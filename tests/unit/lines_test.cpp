@@ -28,7 +28,7 @@ TEST_F(Lines, ComeWholeAndInOrderHoweverTheirBytesInterleave) {
   {
     std::deque<LineStream> streams;
     for (const char* prefix : {"0", "1", "2"}) streams.emplace_back(screen, prefix);
-    for (int piece = 0; piece < 5000; ++piece) {
+    for (int chunk = 0; chunk < 5000; ++chunk) {
       std::string bytes(random() % 9, '\n');
       for (char& byte : bytes) byte = random() % 6 == 0 ? '\n' : static_cast<char>(random());
       std::erase(bytes, '\r');

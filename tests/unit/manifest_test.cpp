@@ -28,7 +28,7 @@ TEST(Manifest, ListsOnlyFilesOfItsOwn) {
   }
 }
 
-TEST(Checksum, IsXxh3HoweverTheBytesAreCut) {
+TEST(Checksum, IsXxh3ForAnyChunkingOfTheBytes) {
   EXPECT_EQ(Checksum().text(), "2d06800538d394c2");  // As xxHash publishes it for no bytes.
   EXPECT_EQ(Checksum().add("ab").add("c").text(), Checksum().add("abc").text());
 }

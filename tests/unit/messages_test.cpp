@@ -19,10 +19,10 @@ TEST(FailureMessage, CarriesAnyBytesOnOneLine) {
 }
 
 TEST(Messages, OfEveryTypeComeThrough) {
-  Equipment equipment;
-  equipment.model = "a \"model\"";
+  DeviceInfo device_info;
+  device_info.model = "a \"model\"";
   for (const Message& message :
-       std::vector<Message>{CheckPassed{"start", 0.1}, equipment, AllReduceTime{1024, 3e-7},
+       std::vector<Message>{CheckPassed{"start", 0.1}, device_info, AllReduceTime{1024, 3e-7},
                             PeakMemory{1LL << 40, 7}}) {
     EXPECT_EQ(decode(encode(message)), message);
   }

@@ -60,7 +60,7 @@ TEST(NodePlan, ShowsARankOnlyItsOwnGpusIfAsked) {
             "2");
   const NodePlan pairs = plan_for({"--gpus-per-rank", "2", "--devices", "2,0,1"}, gpu_node());
   EXPECT_EQ(pairs.ranks, 1);
-  EXPECT_EQ(pairs.places.at(0).visible_gpus, "2,0");
+  EXPECT_EQ(pairs.placements.at(0).visible_gpus, "2,0");
   EXPECT_THAT(error_from([] { plan_for({"--gpus-per-rank", "4"}, gpu_node()); }),
               HasSubstr("needs 4 GPUs"));
 }
@@ -76,7 +76,7 @@ TEST(NodePlan, RefusesGpusThatAreMissingOrRepeated) {
   EXPECT_THAT(error({"--device", "cuda"}, ""), HasSubstr("shows 0"));
 }
 
-TEST(NodePlan, SharesOutTheCores) {
+TEST(NodePlan, DividesTheCoresAmongTheRanks) {
   EXPECT_EQ(plan_for({}, cpu_node()).threads_per_rank, 16);
   EXPECT_EQ(plan_for({"--nproc", "3"}, cpu_node()).threads_per_rank, 5);
   EXPECT_EQ(plan_for({"--nproc", "40"}, cpu_node()).threads_per_rank, 1);

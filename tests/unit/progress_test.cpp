@@ -10,7 +10,7 @@ using namespace std::chrono_literals;
 
 // Steps of a second each, in epochs of ten batches of 32.
 std::string after_steps(Pace& pace, int first, int last, std::optional<std::int64_t> epochs) {
-  proto::Course course;
+  proto::TrainingProgress course;
   for (int step = first; step <= last; ++step) {
     pace.note_batch({.epoch = 99, .samples = 1000});  // A validation's.
     pace.note_batch({(step - 1) / 10, epochs, ((step - 1) % 10 + 1) / 10.0, 32});
@@ -49,7 +49,7 @@ TEST(Pace, CountsStepsWhereThereIsNoLoader) {
 }
 
 TEST(LiveProgress, FitsEveryWidthAndKeepsWhatMattersMost) {
-  const proto::Course course{1200, 2, 10, 0.25, 190, false, 5120, 40};
+  const proto::TrainingProgress course{1200, 2, 10, 0.25, 190, false, 5120, 40};
   const auto at = [&](int columns) {
     return live_progress(course, "accuracy 0.5\nloss 1.25\n", {.columns = columns});
   };

@@ -130,7 +130,7 @@ TEST(UnderSlurm, LaunchersOnOneHostTakeAGpuEach) {
   const auto device = [](const Variables& visible) {
     const Node node{.cores = 8, .gpus = {{"GPU-a"}, {"GPU-b"}, {"GPU-c"}}, .worker_has_cuda = true};
     return plan_node(line_under(of_srun()), /*runs_trainer=*/true, node, visible)
-        .places.at(0)
+        .placements.at(0)
         .device;
   };
   EXPECT_EQ(device({}), "cuda:1");

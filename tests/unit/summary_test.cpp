@@ -7,7 +7,7 @@
 namespace ddplaunch {
 namespace {
 
-TEST(Summary, HasTheCauseItsEvidenceAndTheOthersFates) {
+TEST(Summary, HasTheCauseItsEvidenceAndTheOtherRanks) {
   const RankExited crash{.rank = 2,
                          .signal = SIGSEGV,
                          .step = 7,
@@ -27,7 +27,7 @@ TEST(Summary, HasTheCauseItsEvidenceAndTheOthersFates) {
 TEST(Summary, BlamesAHangOnTheRankThatTheOthersWaitFor) {
   const RankState waiting{0, {5, "barrier", true}};
   const auto blame = [&](const RankState& other) {
-    return headline({.hang = find_laggards({waiting, other})}, "node");
+    return headline({.hang = find_stuck_ranks({waiting, other})}, "node");
   };
   EXPECT_EQ(blame({1, {4, "broadcast", false, 3}}),
             "rank 1 on node is stuck after broadcast, at step 3, and the others wait for it.");
@@ -47,7 +47,7 @@ TEST(Summary, AGpuThatIsBehindIsBlamedWhateverTheHostsDo) {
       {0, {.calls = 8, .last_call = "sum"}},
       {1, {.calls = 9, .waiting = true, .unreached_call = 8}},
       {2, {.calls = 9, .waiting = true, .step = 4, .unreached_call = 7}}};
-  EXPECT_EQ(headline({.hang = find_laggards(ranks)}, "node"),
+  EXPECT_EQ(headline({.hang = find_stuck_ranks(ranks)}, "node"),
             "rank 2 on node is stuck in work that it has queued on its GPU, at step 4 or before, "
             "and the others wait for it.");
   EXPECT_EQ(find_behind(ranks, 7), 2);

@@ -37,7 +37,7 @@ TEST(Supervisor, AsksThenKillsAfterTheFirstFailure) {
   EXPECT_EQ(supervisor.outcome().exit_code(), 7);
 }
 
-TEST(Supervisor, ForwardsEachStopSignalOnceAndKeepsTheFirstsGraceAndCode) {
+TEST(Supervisor, ForwardsEachStopSignalOnceAndKeepsTheFirstGraceAndCode) {
   Supervisor supervisor({.ranks = 1});
   EXPECT_THAT(supervisor.handle(StopRequested{SIGINT}), signals_then_waits(SIGINT, 30s));
   EXPECT_THAT(supervisor.handle(StopRequested{SIGINT}), IsEmpty());
@@ -47,7 +47,7 @@ TEST(Supervisor, ForwardsEachStopSignalOnceAndKeepsTheFirstsGraceAndCode) {
   EXPECT_EQ(supervisor.outcome().exit_code(), 128 + SIGINT);
 }
 
-TEST(Supervisor, TakesADeathByTheSchedulersSignalForAStop) {
+TEST(Supervisor, TreatsADeathByTheSchedulersSignalAsAStop) {
   Supervisor supervisor({.ranks = 2, .max_restarts = 1});
   supervisor.handle(RankExited{.rank = 0, .signal = SIGTERM});
   supervisor.handle(StopRequested{SIGTERM});
@@ -73,7 +73,7 @@ TEST(Supervisor, WaitsForTheCauseOfALostConnectionButNotForEver) {
   EXPECT_EQ(supervisor.outcome().exit_code(), 1);
 }
 
-TEST(Supervisor, RetriesOnlyWhatMayGoBetter) {
+TEST(Supervisor, RetriesOnlyFailuresThatMayBeTemporary) {
   const auto after = [](const RankExited& exit) {
     return Supervisor({.max_restarts = 1}).handle(exit);
   };
@@ -113,11 +113,11 @@ TEST(Supervisor, BlamesALostNodeForWhatItsLossHasCaused) {
   EXPECT_THAT(done_there.handle(lost), IsEmpty());
 }
 
-TEST(Supervisor, RegroupsForFreeButNotAfterAStop) {
+TEST(Supervisor, MembershipChangeUsesNoRestartAndYieldsToAStop) {
   Supervisor supervisor({.ranks = 2});
-  const auto regroups = ElementsAre(Action(Restart{.is_for_other_nodes = true}));
+  const auto regroups = ElementsAre(Action(Restart{.is_membership_change = true}));
   const RankExited saved{.code = 75, .saves_on_stop = true};
-  supervisor.handle(NodeLost{.first_rank = 1, .can_be_spared = true});
+  supervisor.handle(NodeLost{.first_rank = 1, .enough_nodes_remain = true});
   EXPECT_THAT(supervisor.handle(lost_peer(0)), regroups);
   supervisor.set_ranks(1);
   EXPECT_THAT(supervisor.handle(NodeArrived{true}), ElementsAre(Action(AskToRegroup{})));
@@ -128,8 +128,7 @@ TEST(Supervisor, RegroupsForFreeButNotAfterAStop) {
   EXPECT_EQ(supervisor.outcome().exit_code(), 75);
 }
 
-// Plays the world for a Supervisor, with events in a random order, and checks what it is told to
-// do.
+// Sends events to a Supervisor in a random order, and checks the actions that come back.
 class RandomJob {
  public:
   explicit RandomJob(unsigned seed)
@@ -143,7 +142,7 @@ class RandomJob {
     for (int events = 0; !finished_; ++events) {
       ASSERT_LT(events, 1000);
       for (const Action& action : supervisor_.handle(next_event())) perform(action);
-      // Whatever has gone wrong, something is counting down to the end.
+      // After any failure, a timer must be running, so that the job always ends.
       ASSERT_TRUE(finished_ || !troubled_ || timer_runs_);
     }
     ASSERT_EQ(supervisor_.outcome().exit_code() != 0, troubled_);
@@ -214,11 +213,12 @@ TEST(Supervisor, KeepsItsPromisesUnderRandomOrdersOfEvents) {
   }
 }
 
-TEST(HangWatch, NeedsAWholeTimeoutWithoutChange) {
-  HangWatch watch;
-  for (const std::uint64_t progress : {1, 1, 1, 1, 2, 2, 2, 2}) EXPECT_FALSE(watch.look(progress));
-  EXPECT_TRUE(watch.look(2));
-  for (int look = 0; look < 9; ++look) EXPECT_FALSE(watch.look(std::nullopt));
+TEST(StallCounter, NeedsAWholeTimeoutWithoutChange) {
+  StallCounter counter;
+  for (const std::uint64_t progress : {1, 1, 1, 1, 2, 2, 2, 2})
+    EXPECT_FALSE(counter.update(progress));
+  EXPECT_TRUE(counter.update(2));
+  for (int poll = 0; poll < 9; ++poll) EXPECT_FALSE(counter.update(std::nullopt));
 }
 
 }  // namespace

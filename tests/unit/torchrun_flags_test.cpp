@@ -37,7 +37,7 @@ TEST(TorchrunFlags, WinOverVariablesEvenOverBadOnes) {
   EXPECT_EQ(line.nproc.ranks, 2);
 }
 
-TEST(TorchrunFlags, SettleWhereTheRanksMeet) {
+TEST(TorchrunFlags, SetTheRendezvousEndpoint) {
   const auto naming = [](const std::vector<std::string>& flags) {
     const Naming settled = parse_flags(flags).naming;
     return settled.master_addr.value_or("-") + " " + std::to_string(settled.master_port) + " " +
@@ -64,7 +64,7 @@ TEST(TorchrunFlags, TakeSignalsAndStreamsAsPeopleTypeThem) {
   EXPECT_TRUE(line.logs.redirects.has(0, kStdout) && line.logs.redirects.has(2, kStderr));
   EXPECT_FALSE(line.logs.redirects.has(0, kStderr) || line.logs.redirects.has(1, kStdout));
   EXPECT_THAT(line.logs.shown_ranks, testing::ElementsAre(0, 2));
-  EXPECT_THAT(line.logs.needles[kStdout], testing::ElementsAre("a b", "c,d"));
+  EXPECT_THAT(line.logs.filters[kStdout], testing::ElementsAre("a b", "c,d"));
 }
 
 TEST(TorchrunFlags, ThatCannotWorkAreRefusedByName) {

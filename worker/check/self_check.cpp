@@ -15,7 +15,7 @@ namespace {
 // A small one shows the latency, and one of a bucket's size the bandwidth.
 constexpr std::array<std::int64_t, 2> kTimedBytes{1 << 10, 25 << 20};
 
-proto::Equipment equipment_of(const Group& group) {
+proto::DeviceInfo equipment_of(const Group& group) {
   const GpuFacts gpu = gpu_facts(group.device()).value_or(GpuFacts());
   return {.host = host_name(),
           .device = group.device().str(),

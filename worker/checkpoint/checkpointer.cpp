@@ -181,7 +181,7 @@ void Checkpointer::write(const Contents& contents, std::int64_t step, std::optio
                                       .world_size = group_.size(),
                                       .time = std::time(nullptr),
                                       .best = best,
-                                      .version = share.has_pieces ? proto::kVersionWithPieces : 1},
+                                      .version = share.has_pieces ? proto::kVersionWithShards : 1},
                          .keep = best ? 1 : options_.keep,
                          .damaged = finder_.damaged(),
                          .on_disk = std::move(on_disk)});

@@ -8,7 +8,7 @@
 #include "common/environment.h"
 #include "common/files.h"
 #include "common/log.h"
-#include "common/random_word.h"
+#include "common/random.h"
 
 namespace ddplaunch {
 namespace {
@@ -70,7 +70,7 @@ void Keeper::take_lock() {
         "cannot lock {}: {}. If another job starts there, this one will fail at its next save.",
         directory_.string(), errno_text()));
   }
-  token_ = random_word();
+  token_ = random_id();
   const std::string text = fmt::format("{} (process {} on {})", token_, getpid(), host_name());
   if (pwrite(lock_.get(), text.data(), text.size(), 0) != std::ssize(text) ||
       ftruncate(lock_.get(), std::ssize(text)) != 0 || fsync(lock_.get()) != 0) {

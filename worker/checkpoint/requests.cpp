@@ -8,7 +8,7 @@ namespace ddplaunch::requests {
 namespace {
 
 struct Inbox {
-  proto::ProgressBoard board;
+  proto::StatusTable board;
   int seat;
   pid_t pid = getpid();
   std::array<struct sigaction, NSIG> earlier_actions{};
@@ -28,10 +28,10 @@ void note_signal(int signal, siginfo_t* info, void* context) {
     inbox->save_signal = true;
   } else {
     const bool is_second_ctrl_c = inbox->stop_signal.exchange(signal) == SIGINT && signal == SIGINT;
-    const proto::Order order = inbox->board.order(inbox->seat);
+    const proto::StopOrder order = inbox->board.stop_order(inbox->seat);
     // The launcher counts Ctrl-Cs itself, and a scheduler may send what the launcher then repeats.
-    must_die = must_die || order == proto::Order::kAbandon ||
-               (is_second_ctrl_c && order != proto::Order::kSaveAndStop);
+    must_die = must_die || order == proto::StopOrder::kAbandon ||
+               (is_second_ctrl_c && order != proto::StopOrder::kSaveAndStop);
   }
   if (is_trainers && (earlier.sa_flags & SA_SIGINFO) != 0) {
     earlier.sa_sigaction(signal, info, context);
@@ -57,14 +57,17 @@ void listen(const Lockstep& lockstep) {
     // nohup has its way. It is we who have ignored USR1 until now.
     if (earlier.sa_handler != SIG_IGN || signal == SIGUSR1) sigaction(signal, &action, nullptr);
   }
-  inbox->board.set_saves(inbox->seat, {.possible = true});
+  inbox->board.set_checkpoint_status(inbox->seat, {.possible = true});
 }
 
 bool stop_is_asked() {
-  return inbox->stop_signal != 0 || inbox->board.order(inbox->seat) == proto::Order::kSaveAndStop;
+  return inbox->stop_signal != 0 ||
+         inbox->board.stop_order(inbox->seat) == proto::StopOrder::kSaveAndStop;
 }
 
-bool regroup_is_asked() { return inbox->board.order(inbox->seat) == proto::Order::kSaveAndRegroup; }
+bool regroup_is_asked() {
+  return inbox->board.stop_order(inbox->seat) == proto::StopOrder::kSaveAndRegroup;
+}
 
 bool save_is_asked() {
   return inbox->save_signal || inbox->board.saves_requested(inbox->seat) != inbox->requests_taken;
@@ -73,12 +76,13 @@ bool save_is_asked() {
 std::function<void()> begin_to_serve(std::int64_t step) {
   inbox->save_signal = false;
   inbox->requests_taken = inbox->board.saves_requested(inbox->seat);
-  return [saves = proto::Saves{.possible = true, .served = inbox->requests_taken, .step = step}] {
-    inbox->board.set_saves(inbox->seat, saves);
+  return [saves = proto::CheckpointStatus{
+              .possible = true, .served = inbox->requests_taken, .step = step}] {
+    inbox->board.set_checkpoint_status(inbox->seat, saves);
   };
 }
 
-void decline() { begin_to_serve(proto::Saves::kDeclined)(); }
+void decline() { begin_to_serve(proto::CheckpointStatus::kDeclined)(); }
 
 void ignore_from_now_on() {
   if (inbox != nullptr) inbox->is_deaf = true;

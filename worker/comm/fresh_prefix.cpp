@@ -6,7 +6,7 @@
 #include <thread>
 
 #include "common/error.h"
-#include "common/random_word.h"
+#include "common/random.h"
 
 namespace ddplaunch {
 
@@ -14,7 +14,7 @@ namespace ddplaunch {
 // from a live one's, so it goes on answering until every rank has used the prefix.
 std::string agree_on_fresh_prefix(c10d::Store& store, const RankInfo& info,
                                   std::chrono::milliseconds timeout) {
-  std::string word = random_word();
+  std::string word = random_id();
   if (info.rank != 0) {
     store.set(fmt::format("word/{}", info.rank), word);
     std::string prefix = store.get_to_str("answer/" + word);

@@ -18,7 +18,7 @@ Lockstep::Waiting::~Waiting() {
   lockstep_.board_.set_waiting(lockstep_.seat_, false);
 }
 
-Lockstep::Lockstep(proto::ProgressBoard board, const RankInfo& info)
+Lockstep::Lockstep(proto::StatusTable board, const RankInfo& info)
     : board_(std::move(board)),
       seat_(info.local_rank),
       seats_(info.local_world_size),

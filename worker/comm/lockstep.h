@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "common/environment.h"
-#include "proto/progress.h"
+#include "proto/status_table.h"
 
 namespace ddplaunch {
 
@@ -30,7 +30,7 @@ class Lockstep {
     std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
   };
 
-  Lockstep(proto::ProgressBoard board, const RankInfo& info);
+  Lockstep(proto::StatusTable board, const RankInfo& info);
 
   // Throws a RankError, with both calls, if another rank has made a different one at this point.
   // Gloo and NCCL would hang, crash or mix up the data. Returns the call's number.
@@ -40,15 +40,15 @@ class Lockstep {
 
   void beat() const { board_.beat(seat_); }
   void set_step(std::int64_t step) const { board_.set_step(seat_, step); }
-  void post_stack(std::string_view stack) const { board_.post_stack(seat_, stack); }
-  const proto::ProgressBoard& board() const { return board_; }
+  void publish_stack(std::string_view stack) const { board_.publish_stack(seat_, stack); }
+  const proto::StatusTable& board() const { return board_; }
   int seat() const { return seat_; }
   std::chrono::nanoseconds time_waited() const { return waited_; }
 
  private:
   [[noreturn]] void refuse(std::uint64_t number) const;
 
-  proto::ProgressBoard board_;
+  proto::StatusTable board_;
   int seat_;
   int seats_;
   int first_rank_;

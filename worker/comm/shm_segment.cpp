@@ -8,7 +8,7 @@
 #include <utility>
 
 #include "common/error.h"
-#include "common/random_word.h"
+#include "common/random.h"
 
 namespace ddplaunch {
 namespace {
@@ -26,7 +26,7 @@ struct flock presence_lock(int rank) {
 }  // namespace
 
 ShmSegment ShmSegment::create(std::size_t bytes, int rank) {
-  std::string name = "ddplaunch-" + random_word();
+  std::string name = "ddplaunch-" + random_id();
   FileDescriptor file(memfd_create(name.c_str(), MFD_CLOEXEC));
   if (!file || ftruncate(file.get(), static_cast<off_t>(bytes)) != 0) {
     throw Error("cannot create {} bytes of shared memory: {}", bytes, errno_text());

@@ -4,7 +4,7 @@
 #include <numeric>
 #include <random>
 
-#include "common/seeds.h"
+#include "common/random.h"
 
 namespace ddplaunch {
 

@@ -101,14 +101,14 @@ void Metrics::report(std::int64_t step, const Means& means) {
   // One that is logged once an epoch stays on show between.
   if (latest_.size() > kMostOnShow) latest_.clear();
   for (const auto& [name, mean] : means) latest_[name] = mean;
-  lockstep.board().post_metrics(lockstep.seat(),
-                                fmt::format("{}\n", fmt::join(describe_means(latest_), "\n")));
+  lockstep.board().publish_metrics(lockstep.seat(),
+                                   fmt::format("{}\n", fmt::join(describe_means(latest_), "\n")));
   if (group_.rank() != 0) return;
   if (files_) files_->add(step, means);
   unprinted_ = format_report(step, means);
-  const bool is_on_show =
-      lockstep.board().is_on_show(lockstep.seat()) && isatty(STDOUT_FILENO) != 0;
-  if (every_steps_ || !is_on_show ||
+  const bool is_displayed =
+      lockstep.board().is_displayed(lockstep.seat()) && isatty(STDOUT_FILENO) != 0;
+  if (every_steps_ || !is_displayed ||
       std::chrono::steady_clock::now() - last_print_ >= kBetweenLinesOnShow) {
     print();
   }

@@ -18,7 +18,7 @@ void Pace::note_backward() {
   trained_on_ = std::exchange(handed_out_, std::nullopt);
 }
 
-proto::Course Pace::on_step(std::int64_t step, Time now) {
+proto::TrainingProgress Pace::on_step(std::int64_t step, Time now) {
   const BatchPlace place = trained_on_.value_or(BatchPlace());
   const Mark mark{now, step, samples_, static_cast<double>(place.epoch) + place.epoch_done};
   // A restore, or a second loader, takes the run back.
@@ -28,7 +28,7 @@ proto::Course Pace::on_step(std::int64_t step, Time now) {
   latest_ = mark;
   if (now - newer_.time >= kRateWindow) older_ = std::exchange(newer_, mark);
 
-  proto::Course course{.step = step, .epochs = place.epochs};
+  proto::TrainingProgress course{.step = step, .epochs = place.epochs};
   if (trained_on_) course.epoch = place.epoch;
   if (const double seconds = in_seconds(now - older_.time); seconds > 0) {
     course.steps_per_second = static_cast<double>(step - older_.step) / seconds;
@@ -40,7 +40,7 @@ proto::Course Pace::on_step(std::int64_t step, Time now) {
   return course;
 }
 
-void Pace::estimate_end(proto::Course& course, const Mark& now) const {
+void Pace::estimate_end(proto::TrainingProgress& course, const Mark& now) const {
   const auto offer = [&](double fraction, double gained, double left) {
     if (course.fraction > fraction) return;  // The nearer end counts.
     course.fraction = std::min(fraction, 1.0);

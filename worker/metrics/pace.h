@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <optional>
 
-#include "proto/progress.h"
+#include "proto/status_table.h"
 
 namespace ddplaunch {
 
@@ -28,7 +28,7 @@ class Pace {
   void note_batch(const BatchPlace& place) { handed_out_ = place; }
   void note_backward();
 
-  proto::Course on_step(std::int64_t step, Time now);
+  proto::TrainingProgress on_step(std::int64_t step, Time now);
 
  private:
   struct Mark {
@@ -38,7 +38,7 @@ class Pace {
     double epochs_done;
   };
 
-  void estimate_end(proto::Course& course, const Mark& now) const;
+  void estimate_end(proto::TrainingProgress& course, const Mark& now) const;
 
   std::optional<std::int64_t> max_steps_;
   std::optional<std::int64_t> total_steps_;

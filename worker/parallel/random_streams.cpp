@@ -8,7 +8,7 @@
 #include <utility>
 
 #include "common/log.h"
-#include "common/seeds.h"
+#include "common/random.h"
 #include "worker/comm/collectives.h"
 
 namespace ddplaunch {

@@ -139,7 +139,7 @@ void Context::step() {
   const std::int64_t step = ++services().steps;
   const Lockstep& lockstep = services().group.lockstep();
   lockstep.set_step(step);
-  lockstep.board().post_course(
+  lockstep.board().publish_training_progress(
       lockstep.seat(), services().meters.pace.on_step(step, std::chrono::steady_clock::now()));
   services().meters.time.end_set_up();
   services().health.on_step(step);

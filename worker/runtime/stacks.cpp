@@ -15,7 +15,7 @@
 #include <thread>
 #include <vector>
 
-#include "proto/progress.h"
+#include "proto/status_table.h"
 
 namespace ddplaunch {
 namespace {

@@ -5,7 +5,7 @@
 #include <set>
 
 #include "common/disk_file.h"
-#include "common/random_word.h"
+#include "common/random.h"
 #include "worker/comm/collectives.h"
 #include "worker/comm/pieces.h"
 #include "worker/formats/safetensors_file.h"
@@ -83,7 +83,7 @@ void export_weights(detail::ModuleRef module, const std::filesystem::path& path)
   const Export weights(module);
   const SafetensorsPlan plan = weights.plan();
   // Several ranks may be doing this at once.
-  const std::filesystem::path draft = fmt::format("{}.{}.part", path.string(), random_word());
+  const std::filesystem::path draft = fmt::format("{}.{}.part", path.string(), random_id());
   const std::filesystem::path folder = path.has_parent_path() ? path.parent_path() : ".";
   std::error_code error;
   weights.on_disk([&] { create_directories(folder, error); });

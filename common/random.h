@@ -1,8 +1,11 @@
 #pragma once
 
+#include <fmt/format.h>
+
 #include <array>
 #include <cstdint>
 #include <random>
+#include <string>
 
 namespace ddplaunch {
 
@@ -13,6 +16,12 @@ inline std::uint64_t derive_seed(std::uint64_t seed, std::uint64_t stream) {
   std::array<std::uint32_t, 2> words{};
   sequence.generate(words.begin(), words.end());
   return std::uint64_t{words[1]} << 32U | words[0];
+}
+
+// Sixteen hexadecimal digits that no other process will draw.
+inline std::string random_id() {
+  std::random_device random;
+  return fmt::format("{:08x}{:08x}", random(), random());
 }
 
 }  // namespace ddplaunch

@@ -29,7 +29,7 @@ struct Progress {
 };
 
 // How far the training has come, for people to read.
-struct Course {
+struct TrainingProgress {
   std::int64_t step = 0;
   std::optional<std::int64_t> epoch{};  // From 0.
   std::optional<std::int64_t> epochs{};
@@ -41,7 +41,7 @@ struct Course {
 };
 
 // What the launcher wants of a rank. A signal follows each but the first two.
-enum class Order : std::uint8_t {
+enum class StopOrder : std::uint8_t {
   kNone,
   kSaveAndRegroup,  // A node is waiting to be taken in. It is to cost no step.
   kSaveAndStop,
@@ -49,7 +49,7 @@ enum class Order : std::uint8_t {
 };
 
 // A rank's answer to the launcher's requests for a checkpoint.
-struct Saves {
+struct CheckpointStatus {
   static constexpr std::int64_t kDeclined = -1;
 
   bool possible = false;     // Its trainer has opened checkpoints.
@@ -59,51 +59,51 @@ struct Saves {
 
 // Memory that a launcher shares with its workers, with a seat for each. A worker notes its progress
 // with a few stores, and the launcher can read it even when that worker is stuck or dead.
-class ProgressBoard {
+class StatusTable {
  public:
-  static ProgressBoard create(int seats);
-  static ProgressBoard open(FileDescriptor memory, int seats);
+  static StatusTable create(int slots);
+  static StatusTable open(FileDescriptor memory, int slots);
 
   const FileDescriptor& memory() const { return *memory_; }
 
   // Each field has one writer at a time. Calls are numbered from 1, and this returns the number.
-  std::uint64_t begin_call(int seat, std::string_view call) const;
-  void set_waiting(int seat, bool waiting) const;
-  void set_unreached_call(int seat, std::uint64_t number) const;
-  void set_step(int seat, std::int64_t step) const;
-  void beat(int seat) const;
-  void post_stack(int seat, std::string_view stack) const;
-  void post_course(int seat, const Course& course) const;
+  std::uint64_t begin_call(int slot, std::string_view call) const;
+  void set_waiting(int slot, bool waiting) const;
+  void set_unreached_call(int slot, std::uint64_t number) const;
+  void set_step(int slot, std::int64_t step) const;
+  void beat(int slot) const;
+  void publish_stack(int slot, std::string_view stack) const;
+  void publish_training_progress(int slot, const TrainingProgress& progress) const;
   // A line for each. Those that there is no room for are left out.
-  void post_metrics(int seat, std::string_view lines) const;
+  void publish_metrics(int slot, std::string_view lines) const;
 
   // The launcher writes these, and a signal handler may read them.
-  void give_order(int seat, Order order) const;
-  Order order(int seat) const;
+  void set_stop_order(int slot, StopOrder order) const;
+  StopOrder stop_order(int slot) const;
   // Returns the number of requests so far.
-  std::uint64_t request_save(int seat) const;
-  std::uint64_t saves_requested(int seat) const;
+  std::uint64_t request_save(int slot) const;
+  std::uint64_t saves_requested(int slot) const;
   // Whether the launcher is showing the seat's course and metrics on a terminal.
-  void set_on_show(int seat, bool on_show) const;
-  bool is_on_show(int seat) const;
+  void set_displayed(int slot, bool displayed) const;
+  bool is_displayed(int slot) const;
 
-  void set_saves(int seat, const Saves& saves) const;
-  Saves saves(int seat) const;
+  void set_checkpoint_status(int slot, const CheckpointStatus& status) const;
+  CheckpointStatus checkpoint_status(int slot) const;
 
-  Progress read(int seat) const;
+  Progress read(int slot) const;
   // Nothing if the seat has not come to that call, or is far past it.
-  std::optional<std::string> call_at(int seat, std::uint64_t number) const;
+  std::optional<std::string> call_at(int slot, std::uint64_t number) const;
   // Nothing before the first, or if it is being written just now.
-  std::optional<Course> course(int seat) const;
-  std::optional<std::string> metrics(int seat) const;
+  std::optional<TrainingProgress> training_progress(int slot) const;
+  std::optional<std::string> metrics(int slot) const;
   // The latest stack, once.
-  std::optional<std::string> take_stack(int seat) const;
+  std::optional<std::string> take_stack(int slot) const;
 
  private:
-  struct Seat;
+  struct Slot;
 
-  ProgressBoard(FileDescriptor memory, int seats);
-  Seat& at(int seat) const;
+  StatusTable(FileDescriptor memory, int slots);
+  Slot& at(int slot) const;
 
   // Copies share these.
   std::shared_ptr<const FileDescriptor> memory_;

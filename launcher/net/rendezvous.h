@@ -12,7 +12,7 @@
 namespace ddplaunch {
 
 // One of the first three is called, once.
-struct MeetingListeners {
+struct RendezvousListeners {
   std::function<void(Listener)> on_leading;
   std::function<void(LinkPtr)> on_joined;
   std::function<void(const Error&)> on_failure;
@@ -20,7 +20,7 @@ struct MeetingListeners {
 };
 
 // Makes this launcher node 0, or joins it, whenever that comes up.
-void meet(boost::asio::io_context& io, const ClusterOptions& cluster, proto::Join join,
-          MeetingListeners listeners);
+void start_rendezvous(boost::asio::io_context& io, const ClusterOptions& cluster, proto::Join join,
+                      RendezvousListeners listeners);
 
 }  // namespace ddplaunch

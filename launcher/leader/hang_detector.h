@@ -10,13 +10,13 @@
 namespace ddplaunch {
 
 // Looks across the nodes for the ranks that the others wait for.
-class HangSearch {
+class HangDetector {
  public:
   // With what the first laggard has said, as it may never exit.
-  using OnHang = std::function<void(const Hang&, const std::string& said)>;
+  using OnHang = std::function<void(const Hang&, const std::string& messages)>;
 
-  HangSearch(boost::asio::io_context& io, Nodes& nodes, std::chrono::milliseconds timeout,
-             bool ranks_are_trainers, OnHang on_hang);
+  HangDetector(boost::asio::io_context& io, Nodes& nodes, std::chrono::milliseconds timeout,
+               bool ranks_are_trainers, OnHang on_hang);
 
   // For an attempt. No answer from before the latest of these calls is passed on.
   void begin();
@@ -27,17 +27,18 @@ class HangSearch {
   void find_behind(std::uint64_t calls, std::function<void(int rank)> on_found);
 
  private:
-  void survey(const proto::Survey& survey, std::function<void(const Nodes::Seen&)> done);
-  void look();
-  void report(const Nodes::Seen& seen);
+  void request_status(const proto::StatusRequest& request,
+                      std::function<void(const Nodes::Details&)> done);
+  void poll();
+  void report(const Nodes::Details& details);
 
   Nodes& nodes_;
   std::chrono::milliseconds timeout_;
   bool ranks_are_trainers_;
   OnHang on_hang_;
-  HangWatch watch_;
+  StallCounter stall_counter_;
   Timer timer_;
-  int era_ = 0;
+  int generation_ = 0;
 };
 
 }  // namespace ddplaunch

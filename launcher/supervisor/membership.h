@@ -11,17 +11,17 @@
 namespace ddplaunch {
 
 // The launchers that have joined, by the numbers that they got on arrival. The leader's own is 0.
-class Roster {
+class Membership {
  public:
   struct Member {
-    proto::Join facts;
-    std::optional<proto::Start> seat{};  // In the latest attempt.
+    proto::Join join;
+    std::optional<proto::Start> assignment{};  // In the latest attempt.
   };
 
-  Roster(ClusterOptions options, proto::Join own);
+  Membership(ClusterOptions options, proto::Join own);
 
   // Why a launcher cannot be one of this job's.
-  std::optional<std::string> obstacle(const proto::Join& join) const;
+  std::optional<std::string> reason_to_refuse(const proto::Join& join) const;
   int add(proto::Join join);
   void remove(int member) { members_.erase(member); }
 
@@ -29,10 +29,10 @@ class Roster {
   bool is_full() const { return std::ssize(members_) >= options_.max_nodes; }
   bool has_enough() const { return std::ssize(members_) >= options_.min_nodes; }
   // As in "2 of 4 nodes have joined. Missing: nodes 1, 3."
-  std::string who_is_missing() const;
+  std::string describe_missing_nodes() const;
 
   // Numbers the nodes and their ranks anew, and returns the world's size.
-  int seat_all(int attempt, std::uint16_t store_port);
+  int assign_ranks(int attempt, std::uint16_t store_port);
   std::string host_of(int rank) const;
 
  private:

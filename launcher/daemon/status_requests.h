@@ -12,10 +12,11 @@ namespace ddplaunch {
 
 // Looks at this node's ranks. If the survey wants stacks, `done` is called when all have come, or
 // after some seconds.
-void take_survey(boost::asio::io_context& io, const std::shared_ptr<Attempt>& attempt,
-                 const proto::Survey& survey, std::function<void(const proto::Sighting&)> done);
+void answer_status_request(boost::asio::io_context& io, const std::shared_ptr<Attempt>& attempt,
+                           const proto::StatusRequest& request,
+                           std::function<void(const proto::StatusReply&)> done);
 
 // For `ddplaunch stacks`.
-std::string describe_stacks(const std::vector<proto::SeenRank>& ranks);
+std::string describe_stacks(const std::vector<proto::RankDetails>& ranks);
 
 }  // namespace ddplaunch

@@ -1,4 +1,4 @@
-#include "launcher/net/meeting.h"
+#include "launcher/net/rendezvous.h"
 
 #include <boost/asio/cancel_after.hpp>
 #include <future>
@@ -15,16 +15,16 @@ namespace {
 using boost::asio::awaitable;
 using boost::asio::ip::tcp;
 
-constexpr std::chrono::seconds kTimeToConnect(3);
-constexpr std::chrono::seconds kFirstWordOfWaiting(2);
-constexpr std::chrono::seconds kBetweenWordsOfWaiting(30);
+constexpr std::chrono::seconds kConnectTimeout(3);
+constexpr std::chrono::seconds kFirstWaitingNotice(2);
+constexpr std::chrono::seconds kWaitingNoticeInterval(30);
 
-class Meeting {
+class Rendezvous {
  public:
-  Meeting(const ClusterOptions& cluster, proto::Join join, MeetingListeners listeners)
+  Rendezvous(const ClusterOptions& cluster, proto::Join join, RendezvousListeners listeners)
       : cluster_(cluster), join_(std::move(join)), listeners_(std::move(listeners)) {}
 
-  static awaitable<void> hold(std::unique_ptr<Meeting> self) {
+  static awaitable<void> run(std::unique_ptr<Rendezvous> self) {
     try {
       co_await self->try_until_timeout();
     } catch (const Error& error) {
@@ -36,22 +36,22 @@ class Meeting {
   awaitable<void> try_until_timeout() {
     using Clock = std::chrono::steady_clock;
     const auto start = Clock::now();
-    auto next_word = start + kFirstWordOfWaiting;
+    auto next_notice = start + kFirstWaitingNotice;
     for (std::chrono::milliseconds pause(10);;
          pause = std::min(2 * pause, std::chrono::milliseconds(500))) {
       const bool is_done = co_await try_once();
       if (is_done) co_return;
-      const std::string place = format_endpoint(cluster_.address, cluster_.ports[0]);
+      const std::string endpoint = format_endpoint(cluster_.address, cluster_.ports[0]);
       if (Clock::now() - start > cluster_.join_timeout) {
-        if (is_named_elsewhere_) throw not_our_address();
+        if (has_stale_address_) throw not_our_address();
         throw Error(kExitHang,
                     "node 0 at {} was not found within {}: {}. Check that it was started, and the "
                     "address and any firewall, or raise --join-timeout.",
-                    place, format_duration(cluster_.join_timeout), obstacle_);
+                    endpoint, format_duration(cluster_.join_timeout), last_error_);
       }
-      if (Clock::now() > next_word) {
-        next_word = Clock::now() + kBetweenWordsOfWaiting;
-        listeners_.on_waiting(fmt::format("waiting for node 0 at {}: {}.", place, obstacle_));
+      if (Clock::now() > next_notice) {
+        next_notice = Clock::now() + kWaitingNoticeInterval;
+        listeners_.on_waiting(fmt::format("waiting for node 0 at {}: {}.", endpoint, last_error_));
       }
       co_await pause_for(pause);
     }
@@ -67,14 +67,14 @@ class Meeting {
       co_await pause_for(std::chrono::milliseconds(10));
     }
     const std::vector<std::string> addresses = lookup.get();
-    obstacle_ = "that name has no address";  // Under Kubernetes, it gets one a little later.
-    is_named_elsewhere_ = false;
+    last_error_ = "that name has no address";  // Under Kubernetes, it gets one a little later.
+    has_stale_address_ = false;
     if (addresses.empty()) co_return false;
     if (cluster_.node_rank.value_or(0) == 0 && try_to_lead(addresses, must_lead)) co_return true;
     if (must_lead) {
       // The name of a new pod stands for the old pod's address until the name servers catch up.
       if (!find_variable(process_environment(), "KUBERNETES_SERVICE_HOST")) throw not_our_address();
-      is_named_elsewhere_ = true;
+      has_stale_address_ = true;
       co_return false;
     }
     for (const std::uint16_t port : cluster_.ports) {
@@ -103,7 +103,7 @@ class Meeting {
     }
     if (!must_lead) return false;
     if (is_port_taken_) throw busy_port();
-    obstacle_ =
+    last_error_ =
         fmt::format("this is node 0, but {} cannot listen on {}: {}", join_.host,
                     format_endpoint(addresses[0], cluster_.ports[0]), listener.error.message());
     return false;
@@ -114,7 +114,7 @@ class Meeting {
         kExitUsage,
         "{}. Give --node-rank 0 only to the host with that address. If the others reach it "
         "through another, name its own with --local-addr.",
-        obstacle_);
+        last_error_);
   }
 
   Error busy_port() const {
@@ -124,26 +124,26 @@ class Meeting {
                  format_endpoint(cluster_.address, cluster_.ports[0]));
   }
 
-  awaitable<bool> try_to_join(tcp::endpoint place) {
+  awaitable<bool> try_to_join(tcp::endpoint endpoint) {
     tcp::socket socket(co_await boost::asio::this_coro::executor);
-    const auto [error] =
-        co_await socket.async_connect(place, boost::asio::cancel_after(kTimeToConnect, kWithError));
-    obstacle_ = error && error != boost::asio::error::operation_aborted ? error.message()
-                                                                        : "it does not answer";
+    const auto [error] = co_await socket.async_connect(
+        endpoint, boost::asio::cancel_after(kConnectTimeout, kWithError));
+    last_error_ = error && error != boost::asio::error::operation_aborted ? error.message()
+                                                                          : "it does not answer";
     if (error) co_return false;
 
     const auto link = std::make_shared<Link>(std::move(socket));
-    const Link::Greeting first = co_await link->receive_greeting();
+    const Link::Received first = co_await link->receive_handshake();
     const auto* hello = as<proto::Hello>(first);
-    if (hello == nullptr) co_return pass_over(first);
+    if (hello == nullptr) co_return skip_non_launcher(first);
     join_.nonce = new_nonce();
     const Proofs proofs(cluster_, hello->nonce, join_.nonce);
     join_.proof = proofs.of_node;
     link->send(join_);
-    const Link::Greeting second = co_await link->receive_greeting();
-    const std::string where = format_endpoint(cluster_.address, place.port());
+    const Link::Received second = co_await link->receive_handshake();
+    const std::string where = format_endpoint(cluster_.address, endpoint.port());
     if (const auto* refusal = as<proto::Refusal>(second)) {
-      obstacle_ = "another job is there";
+      last_error_ = "another job is there";
       if (refusal->is_for_another_job && cluster_.ports.size() > 1) co_return false;
       throw Error(kExitUsage, "cannot join at {}: {}", where, refusal->reason);
     }
@@ -158,31 +158,31 @@ class Meeting {
   }
 
   // For something that has taken the connection, and is no launcher. Returns false.
-  bool pass_over(const Link::Greeting& greeting) {
-    const auto* silence = std::get_if<Link::Silence>(&greeting);
-    if (silence != nullptr && *silence == Link::Silence::kClosed) {
+  bool skip_non_launcher(const Link::Received& received) {
+    const auto* failure = std::get_if<Link::ReadFailure>(&received);
+    if (failure != nullptr && *failure == Link::ReadFailure::kClosed) {
       return false;  // It may be starting.
     }
-    obstacle_ = "what listens there is no ddplaunch";
-    const bool is_garbage = silence == nullptr || *silence == Link::Silence::kGarbage;
+    last_error_ = "what listens there is no ddplaunch";
+    const bool is_garbage = failure == nullptr || *failure == Link::ReadFailure::kGarbage;
     if (cluster_.ports.size() == 1 && (is_garbage || is_port_taken_)) throw busy_port();
     return false;
   }
 
   const ClusterOptions& cluster_;
   proto::Join join_;
-  MeetingListeners listeners_;
-  std::string obstacle_;
+  RendezvousListeners listeners_;
+  std::string last_error_;
   bool is_port_taken_ = false;
-  bool is_named_elsewhere_ = false;
+  bool has_stale_address_ = false;
 };
 
 }  // namespace
 
-void meet(boost::asio::io_context& io, const ClusterOptions& cluster, proto::Join join,
-          MeetingListeners listeners) {
-  start_task(
-      io, Meeting::hold(std::make_unique<Meeting>(cluster, std::move(join), std::move(listeners))));
+void start_rendezvous(boost::asio::io_context& io, const ClusterOptions& cluster, proto::Join join,
+                      RendezvousListeners listeners) {
+  start_task(io, Rendezvous::run(
+                     std::make_unique<Rendezvous>(cluster, std::move(join), std::move(listeners))));
 }
 
 }  // namespace ddplaunch

@@ -12,21 +12,21 @@ namespace ddplaunch {
 
 // Node 0's socket. Only a caller with the job's id and its secret gets past it, and the rest cost
 // the job nothing.
-class Gate {
+class Acceptor {
  public:
-  using OnEntry = std::function<void(const LinkPtr&, const proto::Join&)>;
+  using OnJoin = std::function<void(const LinkPtr&, const proto::Join&)>;
 
-  Gate(boost::asio::io_context& io, Listener listener, const ClusterOptions& cluster,
-       OnEntry on_entry);
+  Acceptor(boost::asio::io_context& io, Listener listener, const ClusterOptions& cluster,
+           OnJoin on_join);
 
  private:
   boost::asio::awaitable<void> accept_all();
-  boost::asio::awaitable<void> examine(LinkPtr link);
+  boost::asio::awaitable<void> authenticate(LinkPtr link);
 
   boost::asio::ip::tcp::acceptor acceptor_;
   const ClusterOptions& cluster_;
-  OnEntry on_entry_;
-  std::list<LinkPtr> strangers_;  // The oldest first.
+  OnJoin on_join_;
+  std::list<LinkPtr> unauthenticated_;  // The oldest first.
 };
 
 }  // namespace ddplaunch

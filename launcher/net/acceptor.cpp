@@ -1,4 +1,4 @@
-#include "launcher/net/gate.h"
+#include "launcher/net/acceptor.h"
 
 #include <fmt/format.h>
 
@@ -9,39 +9,39 @@
 
 namespace ddplaunch {
 
-Gate::Gate(boost::asio::io_context& io, Listener listener, const ClusterOptions& cluster,
-           OnEntry on_entry)
-    : acceptor_(io), cluster_(cluster), on_entry_(std::move(on_entry)) {
+Acceptor::Acceptor(boost::asio::io_context& io, Listener listener, const ClusterOptions& cluster,
+                   OnJoin on_join)
+    : acceptor_(io), cluster_(cluster), on_join_(std::move(on_join)) {
   using boost::asio::ip::tcp;
   acceptor_.assign(listener.address.find(':') == std::string::npos ? tcp::v4() : tcp::v6(),
                    listener.socket.release());
   start_task(io, accept_all());
 }
 
-boost::asio::awaitable<void> Gate::accept_all() {
+boost::asio::awaitable<void> Acceptor::accept_all() {
   const auto room = static_cast<std::size_t>(cluster_.max_nodes) + 256;
   while (true) {
     boost::asio::ip::tcp::socket socket(acceptor_.get_executor());
     const auto [error] = co_await acceptor_.async_accept(socket, kWithError);
     // The oldest makes way, so that idle connections cannot keep a launcher out.
-    if (!strangers_.empty() && (error || strangers_.size() >= room)) {
-      strangers_.front()->close();
-      strangers_.pop_front();
+    if (!unauthenticated_.empty() && (error || unauthenticated_.size() >= room)) {
+      unauthenticated_.front()->close();
+      unauthenticated_.pop_front();
     } else if (error) {  // Out of descriptors, most likely, and asking again at once would spin.
       co_await pause_for(std::chrono::milliseconds(100));
     }
     if (error) continue;
-    strangers_.push_back(std::make_shared<Link>(std::move(socket)));
-    start_task(acceptor_.get_executor(), examine(strangers_.back()));
+    unauthenticated_.push_back(std::make_shared<Link>(std::move(socket)));
+    start_task(acceptor_.get_executor(), authenticate(unauthenticated_.back()));
   }
 }
 
-boost::asio::awaitable<void> Gate::examine(LinkPtr link) {
+boost::asio::awaitable<void> Acceptor::authenticate(LinkPtr link) {
   const std::string nonce = new_nonce();
   link->send(proto::Hello{nonce});
-  const Link::Greeting greeting = co_await link->receive_greeting();
-  strangers_.remove(link);
-  const auto* join = as<proto::Join>(greeting);
+  const Link::Received received = co_await link->receive_handshake();
+  unauthenticated_.remove(link);
+  const auto* join = as<proto::Join>(received);
   if (join == nullptr) co_return;
   const Proofs proofs(cluster_, nonce, join->nonce);
   if (join->job != cluster_.job) {
@@ -56,7 +56,7 @@ boost::asio::awaitable<void> Gate::examine(LinkPtr link) {
                        "Check --secret-file and DDPLAUNCH_SECRET."});
   } else {
     link->send(proto::Welcome{proofs.of_leader});
-    on_entry_(link, *join);
+    on_join_(link, *join);
   }
 }
 

@@ -1,4 +1,4 @@
-#include "launcher/supervisor/roster.h"
+#include "launcher/supervisor/membership.h"
 
 #include <fmt/ranges.h>
 
@@ -21,12 +21,12 @@ std::string first_few(std::vector<std::string> names) {
 
 }  // namespace
 
-Roster::Roster(ClusterOptions options, proto::Join own) : options_(std::move(options)) {
+Membership::Membership(ClusterOptions options, proto::Join own) : options_(std::move(options)) {
   add(std::move(own));
 }
 
-std::optional<std::string> Roster::obstacle(const proto::Join& join) const {
-  const proto::Join& own = members_.at(0).facts;
+std::optional<std::string> Membership::reason_to_refuse(const proto::Join& join) const {
+  const proto::Join& own = members_.at(0).join;
   std::vector<std::string> differences;
   for (const auto& [name, value] : own.settings) {
     const auto theirs = join.settings.find(name);
@@ -41,31 +41,31 @@ std::optional<std::string> Roster::obstacle(const proto::Join& join) const {
     return fmt::format("{} asks for {} ranks, which no node can have.", join.host, join.ranks);
   }
   for (const auto& [number, member] : members_) {
-    if (!join.node_rank || member.facts.node_rank != join.node_rank) continue;
+    if (!join.node_rank || member.join.node_rank != join.node_rank) continue;
     return fmt::format("{} and {} both have --node-rank {}. Give each node its own.",
-                       member.facts.host, join.host, *join.node_rank);
+                       member.join.host, join.host, *join.node_rank);
   }
   if (!is_full()) return std::nullopt;
   return fmt::format("the job has its {} nodes already, so {} is one too many. See --nnodes.",
                      options_.max_nodes, join.host);
 }
 
-int Roster::add(proto::Join join) {
+int Membership::add(proto::Join join) {
   members_.emplace(arrivals_, Member{std::move(join)});
   return arrivals_++;
 }
 
-std::string Roster::who_is_missing() const {
+std::string Membership::describe_missing_nodes() const {
   const std::string count = fmt::format("{} of {}{} nodes ha{} joined", members_.size(),
                                         options_.min_nodes < options_.max_nodes ? "at least " : "",
                                         options_.min_nodes, members_.size() == 1 ? "s" : "ve");
   std::vector<std::string> names;
   if (!options_.node_rank) {
-    for (const auto& [number, member] : members_) names.push_back(member.facts.host);
+    for (const auto& [number, member] : members_) names.push_back(member.join.host);
     return fmt::format("{}: {}.", count, first_few(names));
   }
   std::set<std::optional<int>> present;
-  for (const auto& [number, member] : members_) present.insert(member.facts.node_rank);
+  for (const auto& [number, member] : members_) present.insert(member.join.node_rank);
   for (int node = 0; node < options_.max_nodes; ++node) {
     if (present.contains(node)) continue;
     const auto& hosts = options_.expected_hosts;
@@ -76,30 +76,30 @@ std::string Roster::who_is_missing() const {
   return fmt::format("{}. Missing: {}.", count, first_few(names));
 }
 
-int Roster::seat_all(int attempt, std::uint16_t store_port) {
+int Membership::assign_ranks(int attempt, std::uint16_t store_port) {
   std::vector<Member*> in_order;
   int world_size = 0;
   for (auto& [number, member] : members_) {
     in_order.push_back(&member);
-    world_size += member.facts.ranks;
+    world_size += member.join.ranks;
   }
   std::ranges::stable_sort(in_order, {},
-                           [](const Member* member) { return member->facts.node_rank; });
+                           [](const Member* member) { return member->join.node_rank; });
   proto::Start next{.attempt = attempt,
                     .nodes = static_cast<int>(members_.size()),
                     .world_size = world_size,
                     .store_port = store_port};
   hosts_by_first_rank_.clear();
   for (Member* member : in_order) {
-    member->seat = next;
-    hosts_by_first_rank_[next.first_rank] = member->facts.host;
+    member->assignment = next;
+    hosts_by_first_rank_[next.first_rank] = member->join.host;
     ++next.node_rank;
-    next.first_rank += member->facts.ranks;
+    next.first_rank += member->join.ranks;
   }
   return world_size;
 }
 
-std::string Roster::host_of(int rank) const {
+std::string Membership::host_of(int rank) const {
   return std::prev(hosts_by_first_rank_.upper_bound(std::max(rank, 0)))->second;
 }
 
