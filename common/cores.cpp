@@ -30,7 +30,7 @@ int physical_cores_in_affinity() {
   return static_cast<int>(cores.size());
 }
 
-// No limit reads "max" in version 2 and -1 in version 1.
+// A cgroup with no limit has "max" in cgroup version 2, and -1 in version 1.
 std::optional<double> quota_of(const fs::path& group) {
   double quota = 0;
   double period = 0;

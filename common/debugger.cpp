@@ -24,7 +24,7 @@ bool is_traced() {
 }  // namespace
 
 void await_debugger() {
-  // Most distributions let only an ancestor attach. This admits the same user's other processes.
+  // Most distributions let only an ancestor attach. Allow all processes of the same user.
   prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY);
   log_info(fmt::format("this rank waits for a debugger: gdb -p {}", getpid()));
   while (!is_traced()) std::this_thread::sleep_for(std::chrono::milliseconds(50));

@@ -2,7 +2,7 @@
 
 namespace ddplaunch {
 
-// Says on stderr how to attach to this process, and blocks until a debugger has.
+// Prints on stderr how to attach to this process, and blocks until a debugger attaches.
 void await_debugger();
 
 }  // namespace ddplaunch

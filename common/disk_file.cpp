@@ -24,7 +24,7 @@ DiskFile::DiskFile(std::filesystem::path path, FileDescriptor fd, std::uint64_t 
     : path_(std::move(path)), fd_(std::move(fd)), size_(size) {}
 
 DiskFile DiskFile::open(const std::filesystem::path& path) {
-  // Without O_NONBLOCK, a named pipe would keep us here.
+  // Without O_NONBLOCK, opening a named pipe would block.
   FileDescriptor fd(::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
   struct stat info{};
   if (!fd || fstat(fd.get(), &info) != 0) throw read_error(path);
@@ -71,7 +71,7 @@ void DiskFile::sync() const {
 
 void sync_directory(const std::filesystem::path& path) {
   const FileDescriptor fd(open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
-  // Some network file systems have no such thing to do, and say EINVAL.
+  // Some network file systems do not support fsync on a directory, and return EINVAL.
   if (!fd || (fsync(fd.get()) != 0 && errno != EINVAL)) throw write_error(path);
 }
 

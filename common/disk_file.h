@@ -10,11 +10,11 @@
 
 namespace ddplaunch {
 
-// A regular file. Every failure is an Error with its path.
+// A regular file. Every failure throws an Error that names the path.
 class DiskFile {
  public:
   static DiskFile open(const std::filesystem::path& path);
-  // There must be no such file yet.
+  // Fails if the file exists already.
   static DiskFile create(const std::filesystem::path& path);
 
   std::uint64_t size() const { return size_; }
@@ -22,7 +22,7 @@ class DiskFile {
   std::string read_at(std::uint64_t offset, std::size_t bytes) const;
 
   void append(std::string_view bytes);
-  // Returns when the content is on the disk. Its name is not, until sync_directory.
+  // Returns when the content is on disk. The directory entry also needs sync_directory().
   void sync() const;
 
  private:

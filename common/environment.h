@@ -12,18 +12,18 @@ namespace ddplaunch {
 
 using Variables = std::map<std::string, std::string>;
 
-// Descriptors that the launcher hands down, by number.
+// The numbers of the file descriptors that a worker inherits from the launcher.
 inline constexpr const char* kStoreFdVariable = "DDPLAUNCH_STORE_FD";
 inline constexpr const char* kReportFdVariable = "DDPLAUNCH_REPORT_FD";
 inline constexpr const char* kProgressFdVariable = "DDPLAUNCH_PROGRESS_FD";
 
-// Set for the rank that is to wait for a debugger.
+// Set for the rank that must wait for a debugger.
 inline constexpr const char* kDebugVariable = "DDPLAUNCH_AWAIT_DEBUGGER";
 inline constexpr const char* kJobIdVariable = "DDPLAUNCH_JOB_ID";
 inline constexpr const char* kRunIdVariable = "TORCHELASTIC_RUN_ID";
 inline constexpr const char* kLogDirVariable = "DDPLAUNCH_LOG_DIR";
 inline constexpr const char* kSecretVariable = "DDPLAUNCH_SECRET";
-// The address at which the other nodes reach this one, if the route to MASTER_ADDR does not tell.
+// The address at which other nodes reach this one. Default: found by the route to MASTER_ADDR.
 inline constexpr const char* kLocalAddressVariable = "DDPLAUNCH_LOCAL_ADDR";
 inline constexpr const char* kErrorFileVariable = "TORCHELASTIC_ERROR_FILE";
 inline constexpr const char* kVisibleGpusVariable = "CUDA_VISIBLE_DEVICES";
@@ -37,9 +37,9 @@ struct RankInfo {
   int local_world_size = 1;
   std::string master_addr;
   std::uint16_t master_port = 0;
-  bool launcher_serves_store = false;  // As torchrun does. Otherwise rank 0 serves it.
+  bool launcher_serves_store = false;  // As under torchrun. If false, rank 0 serves the store.
   int restart_count = 0;
-  std::string job{};  // The scheduler's name for it, if the port has been worked out from that.
+  std::string job{};  // The scheduler's name for the job, if the port is derived from it.
 
   bool operator==(const RankInfo&) const = default;
 };

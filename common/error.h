@@ -41,13 +41,13 @@ class Error : public std::runtime_error {
   ExitCode exit_code_;
 };
 
-// A failure that another rank probably caused, so the launcher looks there first for the blame.
+// A failure that another rank probably caused. The launcher blames that other rank first.
 class PeerError : public Error {
  public:
   using Error::Error;
 };
 
-// A failure that this rank has found, and that `culprit` has caused.
+// A failure that this rank has found, and that the rank `culprit` has caused.
 class RankError : public Error {
  public:
   RankError(int culprit, const Error& error) : Error(error), culprit_(culprit) {}

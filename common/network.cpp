@@ -54,7 +54,7 @@ std::vector<std::string> resolve(const std::string& host) {
     std::string address = numeric_endpoint(entry->ai_addr, entry->ai_addrlen).first;
     if (std::ranges::count(addresses, address) == 0) addresses.push_back(std::move(address));
   }
-  // IPv4 first, so that nodes agree whatever their own preference, and the families are not mixed.
+  // IPv4 first, so that all nodes choose the same address family, whatever their own preference.
   std::ranges::stable_sort(addresses, {}, [](const std::string& address) {
     return address.find(':') != std::string::npos;
   });
@@ -100,7 +100,8 @@ Listener listen_on(const std::string& address, std::uint16_t port) {
 }
 
 std::vector<std::uint16_t> ports_of_job(const std::string& name) {
-  // Below those that the kernel hands out, and torchrun's. The standard fixes seed_seq's results.
+  // The range is below the kernel's ephemeral ports and torchrun's default ports. The C++ standard
+  // defines seed_seq's results, so every host gets the same ports.
   constexpr std::uint32_t kFirst = 20'000;
   constexpr std::uint32_t kCount = 9'000;
   std::array<std::uint32_t, 4> numbers{};

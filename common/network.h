@@ -15,11 +15,11 @@ inline constexpr const char* kLoopbackAddress = "127.0.0.1";
 // As in node0:29500 and [::1]:29500.
 std::string format_endpoint(const std::string& host, std::uint16_t port);
 
-// The numeric addresses of a name or an address, and none if it has none yet. It may block.
+// The numeric addresses of a host name or address. Empty if it does not resolve yet. May block.
 std::vector<std::string> resolve(const std::string& host);
-// These two take a numeric address.
+// The next two functions take a numeric address.
 bool is_loopback(const std::string& address);
-// The address of this host that `address` is reached from. It sends nothing.
+// The local address that the kernel would use to reach `address`. Sends no packet.
 std::optional<std::string> own_address_towards(const std::string& address);
 
 struct Listener {
@@ -29,14 +29,14 @@ struct Listener {
   std::error_code error{};  // Why there is no socket.
 };
 
-// Listens on that numeric address alone, where c10d's store would listen on every interface. Port 0
-// takes a free one.
+// Listens only on the numeric `address`, whereas c10d's store would listen on every interface. Port
+// 0 takes a free port.
 Listener try_to_listen(const std::string& address, std::uint16_t port);
-// These throw Error.
+// Like try_to_listen(), but these two throw Error on failure.
 Listener listen_on(const std::string& address, std::uint16_t port);
 inline Listener listen_on_loopback(std::uint16_t port) { return listen_on(kLoopbackAddress, port); }
 
-// Ports that all of a job's processes can work out from its name. Another job's are others.
+// Candidate ports that every process of a job can derive from its name. They differ between jobs.
 std::vector<std::uint16_t> ports_of_job(const std::string& name);
 
 }  // namespace ddplaunch

@@ -24,7 +24,7 @@ struct RankSource {
   const char* size;
   const char* local_rank;
   const char* local_size;
-  const char* job;  // The same for all of a job's ranks, and another for the next job.
+  const char* job;  // Its value is the same for all ranks of a job, and differs between jobs.
 
   bool differs(const Variables& one, const Variables& other) const {
     return std::ranges::any_of(std::array{rank, size, local_rank, job}, [&](const char* name) {
@@ -33,8 +33,8 @@ struct RankSource {
   }
 };
 
-// Of sets that one process has added, the first counts: srun sets PMI's too, and a script that sets
-// RANK means it.
+// If one process has set several of these groups, the first group wins. srun also sets PMI's
+// variables, and a script that sets RANK does so on purpose.
 constexpr auto kRankSources = std::to_array<RankSource>({
     {"RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_PORT"},
     {"HOROVOD_RANK", "HOROVOD_SIZE", "HOROVOD_LOCAL_RANK", "HOROVOD_LOCAL_SIZE",
@@ -48,7 +48,7 @@ constexpr auto kRankSources = std::to_array<RankSource>({
 constexpr const RankSource* kOurSource = kRankSources.data();
 constexpr const RankSource* kSlurmSource = &kRankSources[3];
 
-// Null if there is none.
+// The variables of the launcher that is nearest in the process tree. Null if there is none.
 const RankSource* innermost(const Variables& variables, const Ancestry& ancestry) {
   std::vector<const RankSource*> present;
   for (const RankSource& source : kRankSources) {
@@ -76,7 +76,7 @@ class RankReader {
     info.world_size = number(source_.size, 1, kMaxRanks);
     info.rank = number(source_.rank, 0, info.world_size - 1);
     if (info.world_size == 1) return info;
-    // No default: with one, every rank of a node would take GPU 0.
+    // No default value: every rank of a node would then take GPU 0.
     info.local_rank = number(source_.local_rank, 0, info.world_size - 1);
     info.local_world_size = &source_ != kOurSource || has(source_.local_size)
                                 ? number(source_.local_size, info.local_rank + 1, info.world_size)

@@ -17,8 +17,8 @@ namespace {
 constexpr std::array<std::string_view, 3> kDeviceNames{"auto", "cpu", "cuda"};
 constexpr std::array<std::string_view, 4> kBackendNames{"auto", "nccl", "gloo", "shm"};
 
-constexpr int kMaxDeviceIndex = 127;     // LibTorch keeps it in a signed byte.
-constexpr int kMaxProfiledSteps = 1000;  // Their events are held in memory.
+constexpr int kMaxDeviceIndex = 127;     // LibTorch stores a device index in a signed byte.
+constexpr int kMaxProfiledSteps = 1000;  // The profiler keeps all events in memory.
 
 DeviceKind device_served_by(const Settings& settings) {
   if (settings.backend == BackendKind::kAuto || settings.backend == BackendKind::kGloo) {

@@ -13,7 +13,7 @@ enum class DeviceKind : std::uint8_t { kAuto, kCpu, kCuda };
 enum class BackendKind : std::uint8_t { kAuto, kNccl, kGloo, kShm };
 
 struct ProfiledSteps {
-  std::optional<std::int64_t> first;  // Unset: once the run has warmed up.
+  std::optional<std::int64_t> first;  // Unset: start after the run has warmed up.
   int count = 0;
 
   bool operator==(const ProfiledSteps&) const = default;
@@ -44,15 +44,15 @@ int parse_gpus_per_rank(std::string_view text, std::string_view source);
 // Accepts 2,3 and 0-3, with spaces, and with cuda: before a number.
 std::vector<int> parse_devices(std::string_view text, std::string_view source);
 
-// Accepts a count, as in 5, and steps by their numbers, as in 100-104.
+// Accepts a count of steps, as in 5, or a range of step numbers, as in 100-104.
 ProfiledSteps parse_profiled_steps(std::string_view text, std::string_view source);
 std::string format_profiled_steps(const ProfiledSteps& steps);
 
 std::string_view name_of(DeviceKind device);
 std::string_view name_of(BackendKind backend);
 
-// Lets a list of GPUs, or a backend that serves one kind of device, decide an automatic `device`.
-// Throws a usage Error if they contradict each other.
+// Resolves an automatic `device` from the list of GPUs, or from a backend that supports only one
+// kind of device. Throws a usage Error if the settings contradict each other.
 DeviceKind device_implied_by(const Settings& settings);
 
 }  // namespace ddplaunch

@@ -18,7 +18,7 @@ Error bad_host_list(std::string_view list) {
                list, kMaxHosts);
 }
 
-// Each of `starts` with each number in `ranges`, which keep their leading zeros.
+// Appends each number in `ranges` to each of `starts`. Numbers keep their leading zeros.
 std::vector<std::string> append_ranges(const std::vector<std::string>& starts,
                                        std::string_view ranges, std::string_view list) {
   const auto number = [](const std::string& digits) {
@@ -80,7 +80,7 @@ std::vector<std::string> expand_host_list(std::string_view list) {
 }
 
 std::optional<SlurmTask> find_slurm_task(const Variables& variables) {
-  // With --pty, only the first task has the terminal, and nobody types into the others.
+  // With --pty, only the first task has the terminal, so the others never start a launcher.
   if (find_variable(variables, "SLURM_STEP_NUM_TASKS").value_or("1") == "1" ||
       find_variable(variables, "SLURM_PTY_PORT")) {
     return std::nullopt;

@@ -9,7 +9,7 @@
 
 namespace ddplaunch {
 
-// One task of srun's.
+// One task that srun has started.
 struct SlurmTask {
   std::string step;  // As in slurm-1234.0.
   int task = 0;
@@ -19,8 +19,8 @@ struct SlurmTask {
   std::vector<std::string> hosts{};
 };
 
-// Nothing outside srun, as in a batch script or a shell, and for a step's only task. Throws a usage
-// Error for variables that are malformed or contradict each other.
+// Returns nothing outside srun (as in a batch script or a shell), and for a step with one task.
+// Throws a usage Error if variables are malformed or contradict each other.
 std::optional<SlurmTask> find_slurm_task(const Variables& variables);
 
 // Takes a list such as gpu[01-03,7],rack[1-2]n[1-2]-ib,login.

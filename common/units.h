@@ -18,7 +18,7 @@ std::vector<std::string> split_list(std::string_view text);
 // Accepts 1, true, yes and on, and 0, false, no and off.
 bool parse_switch(std::string_view text, std::string_view source);
 
-// Returns its place among `names`.
+// Returns the index of `text` in `names`.
 std::size_t parse_choice(std::string_view text, std::string_view source,
                          const std::vector<std::string_view>& names);
 
@@ -27,7 +27,7 @@ int parse_integer(std::string_view text, std::string_view source, int min, int m
 // Accepts 90, 90s, 1.5m, 250ms, 1h30m, 2d and 03:55:00, from a millisecond to a year.
 std::chrono::milliseconds parse_duration(std::string_view text, std::string_view source);
 
-// The same, or zero for 0, off and never.
+// Like parse_duration(), but returns zero for 0, off and never.
 std::chrono::milliseconds parse_duration_or_zero(std::string_view text, std::string_view source);
 
 // Accepts TERM, sigterm and 15.

@@ -24,9 +24,9 @@ namespace {
 int launch(int argc, char** argv) {
   if (argc > 2 && std::string_view(argv[1]) == kAwaitDebuggerArgument)
     exec_under_debugger(argv + 2);
-  // If our parent ignored this, the kernel would discard the ranks' exit codes.
+  // If our parent ignored SIGCHLD, the kernel would discard the ranks' exit codes.
   std::signal(SIGCHLD, SIG_DFL);
-  // If it closed one of these, our next file would take its place and get the job's output.
+  // If our parent closed one of these, our next file would get its number and the job's output.
   for (const int standard : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
     if (fcntl(standard, F_GETFD) < 0) open("/dev/null", O_RDWR);
   }

@@ -18,7 +18,7 @@ std::optional<CheckpointName> CheckpointName::parse(std::string_view text) {
   const CheckpointName name{.series = text.starts_with("best") ? Series::kBest : Series::kSteps,
                             .number = number_after('-'),
                             .repeat = number_after('.')};
-  // So a copy that a user has named step-00000500.keep is none of ours, and is never removed.
+  // Only an exact match counts. A user's copy named step-00000500.keep is thus never removed.
   return name.text() == text ? std::optional(name) : std::nullopt;
 }
 

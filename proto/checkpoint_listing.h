@@ -8,12 +8,13 @@
 #include <string_view>
 #include <vector>
 
-// What the checkpoints in a directory are called, and which is the newer.
+// The names of the checkpoints in a directory, and their order by age.
 namespace ddplaunch::proto {
 
 enum class Series : std::uint8_t { kSteps, kBest };
 
-// step-00000500, step-00000500.1 for another of that step, and best-3 for the third best so far.
+// As in step-00000500, step-00000500.1 (a second checkpoint of that step) and best-3 (the third
+// checkpoint that was saved as the best so far).
 struct CheckpointName {
   Series series = Series::kSteps;
   std::int64_t number = 0;

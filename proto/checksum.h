@@ -6,7 +6,7 @@
 
 namespace ddplaunch::proto {
 
-// XXH3's 64 bits, over bytes that come in pieces.
+// The 64-bit XXH3 hash of bytes that arrive in chunks.
 class Checksum {
  public:
   Checksum();

@@ -33,7 +33,7 @@ BOOST_DESCRIBE_STRUCT(Ending, (), (exit_code, culprit, is_hang, headline, summar
 
 namespace {
 
-// In the order of ClusterMessage's alternatives.
+// Wire names, in the order of ClusterMessage's alternatives. They must not change.
 constexpr std::array<std::string_view, std::variant_size_v<ClusterMessage>> kClusterTypes{
     "hello", "join",     "welcome", "refusal", "heartbeat", "rank_exited", "stop",  "cannot_start",
     "query", "sighting", "notice",  "start",   "signal",    "survey",      "ending"};

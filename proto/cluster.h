@@ -12,12 +12,12 @@
 #include "proto/messages.h"
 #include "proto/status_table.h"
 
-// What a job's launchers say to its leader, which is node 0's, and what it answers. Node 0 talks to
-// its own leader in the same words. Ranks are numbered across the job.
+// Messages between the launchers of a job and its leader, which runs on node 0. Node 0 uses the
+// same messages with its own leader. Ranks are global. Member names are JSON keys: do not rename.
 namespace ddplaunch::proto {
 
-// The first four open a connection. They never change, so that any two releases can tell each other
-// that they differ.
+// The first four messages are the handshake. They never change, so that any two releases can find
+// out that their versions differ.
 struct Hello {
   std::string nonce;
 };
@@ -29,7 +29,7 @@ struct Join {
   std::string host{};
   int ranks = 1;
   std::optional<int> node_rank{};
-  std::map<std::string, std::string> settings{};  // What all nodes must have alike.
+  std::map<std::string, std::string> settings{};  // Must be equal on all nodes.
 };
 
 struct Welcome {
@@ -51,13 +51,13 @@ struct RankExited {
   int signal = 0;  // If a signal ended it.
   std::optional<Failure> report{};
   bool saves_on_stop = false;  // A trainer that has opened checkpoints.
-  bool lost_a_peer = false;    // By its report or its last words, it failed because another had.
+  bool lost_a_peer = false;    // Its report or stderr shows that another rank failed first.
   std::optional<std::int64_t> step{};
   std::string stderr_tail{};
   std::string crash_stack{};
   bool after_our_signal = false;  // The Supervisor sets this.
   Progress progress{};
-  std::string said{};  // The lines of a check's messages.
+  std::string said{};  // For `ddplaunch check`: the rank's messages, one on each line.
 
   bool failed() const { return code != 0 || signal != 0; }
 };
@@ -72,7 +72,7 @@ struct CannotStart {
   std::string reason;
 };
 
-// For the command line. The leader surveys all nodes, and sends a Sighting with this id.
+// For the command line. The leader asks all nodes, and sends back a StatusReply with this id.
 struct Query {
   std::uint64_t id = 0;
   bool wants_stacks = false;
@@ -82,10 +82,10 @@ struct RankDetails {
   RankStatus status;
   Progress progress{};
   bool output_is_blocked = false;
-  // The rest only for a rank whose stack was asked for.
+  // The remaining fields are set only for a rank whose stack was requested.
   std::string stack{};
   std::string why_no_stack{};
-  std::string said{};
+  std::string said{};  // The messages that the rank has sent so far.
 };
 
 struct StatusReply {
@@ -109,7 +109,7 @@ struct Start {
 };
 
 struct Signal {
-  int signal = 0;  // 0 gives only the order.
+  int signal = 0;  // 0 sets the order and sends no signal.
   StopOrder order = StopOrder::kNone;
 };
 
@@ -119,15 +119,15 @@ struct StatusRequest {
   std::optional<int> only_of{};  // The one rank whose stack is wanted.
 };
 
-// How an attempt has ended, and with an exit code the job too.
+// How an attempt has ended. If `exit_code` is set, the job has ended too.
 struct Ending {
   std::optional<int> exit_code{};
   std::optional<int> culprit{};
   bool is_hang = false;
   std::optional<std::string> headline{};
   std::optional<std::string> summary{};
-  std::optional<std::string> restart{};  // Why there is one.
-  std::vector<std::string> said{};       // By each rank of a check.
+  std::optional<std::string> restart{};  // The reason for the restart, if one follows.
+  std::vector<std::string> said{};       // For `ddplaunch check`: each rank's messages.
 };
 
 using ClusterMessage =

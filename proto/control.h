@@ -7,23 +7,23 @@
 #include <string_view>
 #include <vector>
 
-// What the command line asks of a running job: one line on its socket, and then the answer.
+// Requests from the command line to a running job: one line on the job's socket, then the reply.
 namespace ddplaunch::proto {
 
-// kStacks and the two for logs are answered with plain text, kSave with a SaveResult, and the rest
-// with a JobStatus.
+// The reply is plain text for kStacks, kLogs and kFollowLogs, a SaveResult for kSave, and a
+// JobStatus for the other requests.
 enum class Request : std::uint8_t { kStatus, kLogs, kFollowLogs, kStacks, kStop, kWait, kSave };
 
 inline constexpr std::size_t kMaxRequestBytes = 1024;
 
 std::string encode_request(Request request);
 std::optional<Request> decode_request(std::string_view line);
-// The answer to a line that is no request.
+// The reply to a line that is not a valid request.
 std::string encode_refusal(std::string_view reason);
 
 struct SaveResult {
-  std::optional<std::int64_t> step{};  // Of the checkpoint, which is on disk.
-  std::string obstacle{};              // If there is none.
+  std::optional<std::int64_t> step{};  // The step of the checkpoint, which is on disk.
+  std::string obstacle{};              // Otherwise, why not. The name is a JSON key.
 };
 
 std::string encode_save_result(const SaveResult& result);
@@ -34,14 +34,14 @@ struct RankStatus {
   int pid = 0;
   std::string device{};
   std::string state{};                      // running, waiting, stopped or exited.
-  std::optional<std::int64_t> step{};       // This and the next only for a trainer.
-  std::optional<std::string> collective{};  // The last that it began.
+  std::optional<std::int64_t> step{};       // Only for a trainer, like `collective`.
+  std::optional<std::string> collective{};  // The last collective that the rank began.
   std::optional<std::string> host{};        // Only in a job of several nodes.
 
   bool operator==(const RankStatus&) const = default;
 };
 
-// Also the content of a detached job's status.json, so fields may be added only as optional ones.
+// Also the content of a detached job's status.json, so any new field must be optional.
 struct JobStatus {
   std::string id{};
   std::string state{};  // waiting, running, stopping, ended or lost.

@@ -5,7 +5,7 @@
 #include "proto/control.h"
 #include "proto/messages.h"
 
-// The fields of what travels in more than one kind of message.
+// The JSON fields of the structs that several kinds of message contain.
 namespace ddplaunch::proto {
 
 BOOST_DESCRIBE_STRUCT(Failure, (), (message, caused_by_peer, permanent, culprit, stack))

@@ -9,7 +9,7 @@
 namespace ddplaunch::proto {
 
 void write_error_file(const std::filesystem::path& path, const Failure& failure) {
-  // torchrun prints only the stack, as Python's ends with the message.
+  // torchrun prints only the stack, because a Python traceback ends with the message.
   const json::object extra{{"py_callstack", failure.stack + failure.message},
                            {"timestamp", std::to_string(std::time(nullptr))}};
   const json::object inner{{"message", failure.message}, {"extraInfo", extra}};

@@ -10,7 +10,7 @@ namespace ddplaunch::proto {
 
 void write_error_file(const std::filesystem::path& path, const Failure& failure);
 
-// Nothing if there is no such file, or not a whole one.
+// Nothing if the file is missing or incomplete.
 std::optional<Failure> read_error_file(const std::filesystem::path& path);
 
 }  // namespace ddplaunch::proto

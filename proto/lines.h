@@ -18,7 +18,7 @@ inline std::string line_of(json::object fields) {
   return json::serialize(fields) + '\n';
 }
 
-// What `read` makes of the line's fields, or nothing if it is malformed or of another version.
+// Calls `read` with the line's fields. Nothing if the line is malformed or of another version.
 template <class Value, class Read>
 std::optional<Value> read_line(std::string_view line, Read read) {
   try {
@@ -30,7 +30,7 @@ std::optional<Value> read_line(std::string_view line, Read read) {
   }
 }
 
-// The same for a line of one of these types. `read` also gets the type's place among them.
+// The same for a line whose type is in `types`. `read` also gets the index of that type.
 template <class Value, class Read>
 std::optional<Value> read_typed_line(std::string_view line, std::span<const std::string_view> types,
                                      Read read) {

@@ -14,11 +14,11 @@
 namespace ddplaunch::proto {
 
 inline constexpr const char* kManifestName = "manifest.json";
-// These start the names of a checkpoint's files: for every rank to read, and for one rank.
+// File name prefixes in a checkpoint: for files that every rank reads, and for one rank's files.
 inline constexpr std::string_view kSharedFiles = "shared-";
 inline constexpr std::string_view kRankFiles = "rank-";
 
-// The latest version of the format, in which a tensor may be in pieces.
+// The latest version of the format, in which a tensor may be stored as shards.
 inline constexpr std::int64_t kVersionWithShards = 2;
 
 struct StoredFile {
@@ -29,19 +29,19 @@ struct StoredFile {
   bool operator==(const StoredFile&) const = default;
 };
 
-// Only `files` is restored from. The rest is for people, and has no checksum.
+// A restore uses only `files`. The other fields are for people, and have no checksum.
 struct Manifest {
   std::int64_t step = 0;
   int world_size = 1;
   std::int64_t time = 0;  // In seconds since 1970.
   std::optional<double> best{};
   std::vector<StoredFile> files{};
-  std::int64_t version = 1;  // The lowest that can hold it.
+  std::int64_t version = 1;  // The lowest version of the format that can hold this checkpoint.
 
   bool operator==(const Manifest&) const = default;
 };
 
-// A checkpoint that a later release has written, which is not a damaged one.
+// Thrown for a checkpoint that a later release has written. Such a checkpoint is not damaged.
 class NewerFormat : public Error {
  public:
   using Error::Error;
@@ -54,7 +54,7 @@ std::string encode_files(const std::vector<StoredFile>& files);
 std::vector<StoredFile> decode_files(std::string_view text);
 
 std::string encode_manifest(const Manifest& manifest);
-// These throw an Error that says what is wrong.
+// The functions below throw an Error that says what is wrong.
 Manifest decode_manifest(std::string_view text);
 Manifest read_manifest(const std::filesystem::path& checkpoint);
 void verify_file(const std::filesystem::path& checkpoint, const StoredFile& file,

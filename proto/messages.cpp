@@ -18,10 +18,10 @@ BOOST_DESCRIBE_STRUCT(PeakMemory, (), (device_bytes, host_bytes))
 
 namespace {
 
-// A Failure has two texts, and escaping makes up to 6 bytes of 1.
+// A Failure has two texts, and JSON escaping can turn 1 byte into 6.
 constexpr std::size_t kMaxMessageBytes = kMaxLineBytes / 25 * 2 - 100;
 
-// In the order of Message's alternatives.
+// Wire names, in the order of Message's alternatives. They must not change.
 constexpr std::array<std::string_view, std::variant_size_v<Message>> kTypes{
     "failure", "check_passed", "equipment", "all_reduce_time", "peak_memory"};
 

@@ -9,21 +9,21 @@
 #include <variant>
 #include <vector>
 
-// What a worker tells its launcher.
+// Messages from a worker to its launcher. Member names are JSON keys: do not rename.
 namespace ddplaunch::proto {
 
-// A worker's last word. The launcher prints only that of the rank it blames.
+// The last message of a worker that fails. The launcher prints only that of the blamed rank.
 struct Failure {
   std::string message;
   bool caused_by_peer = false;
   bool permanent = false;        // Starting again would not help.
-  std::optional<int> culprit{};  // The rank at fault, if this one knows it to be another.
+  std::optional<int> culprit{};  // The rank at fault, if known to be another rank.
   std::string stack{};
 
   bool operator==(const Failure&) const = default;
 };
 
-// In place of a trainer's path, this has a worker run the checks below, in their order.
+// With this argument in place of a trainer's path, a worker runs kChecks in order.
 inline constexpr std::string_view kCheckArgument = "--check";
 inline constexpr std::array<std::string_view, 9> kChecks{"start",      "all_reduce", "broadcast",
                                                          "all_gather", "barrier",    "speed",
@@ -36,7 +36,7 @@ struct CheckPassed {
   bool operator==(const CheckPassed&) const = default;
 };
 
-// What a rank runs on. A field that does not apply is empty.
+// The hardware and libraries that a rank runs on. A field that does not apply is empty.
 struct DeviceInfo {
   std::string host;
   std::string device;
@@ -68,7 +68,7 @@ struct PeakMemory {
 
 using Message = std::variant<Failure, CheckPassed, DeviceInfo, AllReduceTime, PeakMemory>;
 
-// All that one worker says fits in a pipe, so that reporting never blocks.
+// All messages of one worker fit in a pipe's buffer, so that reporting never blocks.
 inline constexpr std::size_t kMaxLineBytes = 50'000;
 
 // One line of JSON with its newline. A Failure too long for kMaxLineBytes is cut.
@@ -76,7 +76,7 @@ std::string encode(Message message);
 
 // Nothing if `line` is not a message of a version that we know.
 std::optional<Message> decode(std::string_view line);
-// Those of the lines that are.
+// Decodes each line, and skips lines that are not messages.
 std::vector<Message> decode_lines(const std::string& lines);
 
 template <class Type>

@@ -24,7 +24,7 @@ void store_text(std::array<char, kSize>& field, std::string_view text) {
   field.at(text.copy(field.data(), kSize - 1)) = '\0';
 }
 
-// The writer may have died in mid-word, so the end is not taken on trust.
+// The writer may have died during a write, so the terminating zero may be missing.
 template <std::size_t kSize>
 std::string load_text(const std::array<char, kSize>& field) {
   return {field.data(), strnlen(field.data(), kSize)};
@@ -138,7 +138,7 @@ StopOrder StatusTable::stop_order(int slot) const { return at(slot).order; }
 std::uint64_t StatusTable::request_save(int slot) const { return ++at(slot).saves_requested; }
 std::uint64_t StatusTable::saves_requested(int slot) const { return at(slot).saves_requested; }
 
-// The count is written last and read first, so that the step is never older than it.
+// The count is written last and read first, so the step is never older than the count.
 void StatusTable::set_checkpoint_status(int slot, const CheckpointStatus& status) const {
   at(slot).can_save = status.possible;
   at(slot).saved_step = status.step;

@@ -11,20 +11,20 @@
 
 namespace ddplaunch::proto {
 
-// Has a worker post its stack. A process that does not handle this signal ignores it.
+// Makes a worker publish its stack. A process that does not handle this signal ignores it.
 inline constexpr int kStackSignal = SIGURG;
 
-// How far one rank has come.
+// How far one rank has come, for hang detection. Member names are JSON keys: do not rename.
 struct Progress {
   std::uint64_t calls = 0;  // Collectives begun.
   std::string last_call{};
-  bool waiting = false;  // For the others, in a collective.
+  bool waiting = false;  // Waiting for other ranks in a collective.
   std::int64_t step = 0;
-  std::uint64_t beats = 0;  // Other signs of life.
+  std::uint64_t beats = 0;  // Heartbeats: signs of life other than collectives.
   // The first collective whose input the rank's GPU has not computed yet. 0 if there is none.
   std::uint64_t unreached_call = 0;
 
-  // The collectives that both the host and its GPU have come to.
+  // The number of collectives that both the host and its GPU have reached.
   std::uint64_t calls_reached() const { return unreached_call > 0 ? unreached_call - 1 : calls; }
 };
 
@@ -35,30 +35,31 @@ struct TrainingProgress {
   std::optional<std::int64_t> epochs{};
   std::optional<double> fraction{};
   std::optional<double> seconds_left{};
-  bool is_of_epoch = false;  // Those two are the epoch's, as the run's end is not known.
+  bool is_of_epoch = false;  // The two fields above cover only the epoch: the end is unknown.
   std::optional<double> samples_per_second{};
   std::optional<double> steps_per_second{};
 };
 
-// What the launcher wants of a rank. A signal follows each but the first two.
+// How the launcher wants a rank to stop. A signal follows kSaveAndStop and kAbandon. The
+// enumerators' names are sent between nodes: do not rename.
 enum class StopOrder : std::uint8_t {
   kNone,
-  kSaveAndRegroup,  // A node is waiting to be taken in. It is to cost no step.
+  kSaveAndRegroup,  // A node wants to join. Save first, so that no step is lost.
   kSaveAndStop,
-  kAbandon,  // A rank has failed or hangs, so there can be no save.
+  kAbandon,  // A rank has failed or hangs, so saving is impossible.
 };
 
 // A rank's answer to the launcher's requests for a checkpoint.
 struct CheckpointStatus {
   static constexpr std::int64_t kDeclined = -1;
 
-  bool possible = false;     // Its trainer has opened checkpoints.
-  std::uint64_t served = 0;  // How many requests a checkpoint on disk has met.
-  std::int64_t step = 0;     // That checkpoint's, or kDeclined.
+  bool possible = false;     // The rank's trainer has opened checkpoints.
+  std::uint64_t served = 0;  // How many requests a checkpoint on disk has satisfied.
+  std::int64_t step = 0;     // The step of that checkpoint, or kDeclined.
 };
 
-// Memory that a launcher shares with its workers, with a seat for each. A worker notes its progress
-// with a few stores, and the launcher can read it even when that worker is stuck or dead.
+// Memory that a launcher shares with its workers, with one slot for each local rank. A worker
+// updates its slot with a few stores. The launcher can read it even if the worker is stuck or dead.
 class StatusTable {
  public:
   static StatusTable create(int slots);
@@ -66,7 +67,7 @@ class StatusTable {
 
   const FileDescriptor& memory() const { return *memory_; }
 
-  // Each field has one writer at a time. Calls are numbered from 1, and this returns the number.
+  // Each field has one writer at a time. begin_call() returns the call's number, counted from 1.
   std::uint64_t begin_call(int slot, std::string_view call) const;
   void set_waiting(int slot, bool waiting) const;
   void set_unreached_call(int slot, std::uint64_t number) const;
@@ -74,16 +75,16 @@ class StatusTable {
   void beat(int slot) const;
   void publish_stack(int slot, std::string_view stack) const;
   void publish_training_progress(int slot, const TrainingProgress& progress) const;
-  // A line for each. Those that there is no room for are left out.
+  // One line for each metric. Lines that do not fit are dropped.
   void publish_metrics(int slot, std::string_view lines) const;
 
-  // The launcher writes these, and a signal handler may read them.
+  // The launcher writes the fields of this group, and a signal handler may read them.
   void set_stop_order(int slot, StopOrder order) const;
   StopOrder stop_order(int slot) const;
   // Returns the number of requests so far.
   std::uint64_t request_save(int slot) const;
   std::uint64_t saves_requested(int slot) const;
-  // Whether the launcher is showing the seat's course and metrics on a terminal.
+  // Whether the launcher is showing this slot's progress and metrics on a terminal.
   void set_displayed(int slot, bool displayed) const;
   bool is_displayed(int slot) const;
 
@@ -91,12 +92,12 @@ class StatusTable {
   CheckpointStatus checkpoint_status(int slot) const;
 
   Progress read(int slot) const;
-  // Nothing if the seat has not come to that call, or is far past it.
+  // Nothing if the rank has not reached that call, or is far past it.
   std::optional<std::string> call_at(int slot, std::uint64_t number) const;
-  // Nothing before the first, or if it is being written just now.
+  // Nothing if no value has been published yet, or if one is being written right now.
   std::optional<TrainingProgress> training_progress(int slot) const;
   std::optional<std::string> metrics(int slot) const;
-  // The latest stack, once.
+  // Returns the latest stack, and only once.
   std::optional<std::string> take_stack(int slot) const;
 
  private:
@@ -105,7 +106,7 @@ class StatusTable {
   StatusTable(FileDescriptor memory, int slots);
   Slot& at(int slot) const;
 
-  // Copies share these.
+  // Copies of a StatusTable share the same memory.
   std::shared_ptr<const FileDescriptor> memory_;
   std::shared_ptr<void> mapping_;
 };

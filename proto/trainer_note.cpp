@@ -37,7 +37,7 @@ class ElfFile {
     }
   }
 
-  // Looks at every segment, as the loader dies of SIGBUS on one that lies past the end.
+  // Checks every segment, because the loader dies of SIGBUS if one lies past the file's end.
   std::optional<TrainerNote> find_note() {
     std::optional<TrainerNote> note;
     const auto header = value_at<Elf64_Ehdr>(0);

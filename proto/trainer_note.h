@@ -7,7 +7,7 @@
 
 namespace ddplaunch::proto {
 
-// What DDPLAUNCH_MAIN leaves in a trainer's file: the versions that it was compiled with.
+// The ELF note that DDPLAUNCH_MAIN puts in a trainer: the versions that it was compiled with.
 struct TrainerNote {
   using Version = std::array<std::uint32_t, 3>;
 
@@ -15,7 +15,7 @@ struct TrainerNote {
   Version libtorch;
 };
 
-// Reads the file without loading it. Throws Error unless it is a whole library or executable.
+// Reads the file without loading it. Throws Error unless it is a complete library or executable.
 std::optional<TrainerNote> find_trainer_note(const std::filesystem::path& path);
 
 }  // namespace ddplaunch::proto

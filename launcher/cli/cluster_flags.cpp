@@ -39,7 +39,7 @@ bool parse_is_static(std::string_view text, std::string_view source) {
               text);
 }
 
-// An editor may have put a mark before it, and a newline after it.
+// An editor may have added a byte order mark before the secret, and a newline after it.
 std::string cleaned_secret(std::string_view text, std::string_view source) {
   std::string secret(without_byte_order_mark(text));
   boost::trim(secret);
@@ -130,7 +130,7 @@ void ClusterFlags::finalize(const Variables& environment) {
     return;
   }
   take_endpoint();
-  // Inside a rank of ours or of mpirun's, Slurm's variables are about some outer process.
+  // Inside a rank of ddplaunch or mpirun, Slurm's variables describe an outer process.
   const bool is_nested = find_variable(environment, kJobIdVariable) ||
                          find_variable(environment, "OMPI_COMM_WORLD_SIZE");
   if (const auto task = is_nested ? std::nullopt : find_slurm_task(environment)) {
@@ -185,7 +185,7 @@ void ClusterFlags::take_from_slurm(const SlurmTask& task) {
   }
   if (!nodes_given_) cluster_.min_nodes = cluster_.max_nodes = task.tasks;
   if (!line_.naming.run_id) line_.naming.run_id = task.step;
-  if (host_) return;  // Then node 0 need not be the first task.
+  if (host_) return;  // With a given host, node 0 need not be the first task.
   is_static_ = true;
   host_ = task.hosts.size() == 1 ? kLoopbackAddress : task.hosts[0];
   if (!port_) cluster_.ports = ports_of_job(task.step);
@@ -193,7 +193,7 @@ void ClusterFlags::take_from_slurm(const SlurmTask& task) {
   if (std::ssize(task.hosts) == task.tasks) cluster_.expected_hosts = task.hosts;
 }
 
-// With c10d the endpoint is for launchers to meet, and there is only this one.
+// With the c10d backend, the endpoint is only for the launchers' rendezvous. One node needs none.
 void ClusterFlags::finalize_single_node() {
   if (!is_static_) return;
   line_.naming.master_addr = host_;

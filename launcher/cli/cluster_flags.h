@@ -9,14 +9,14 @@
 
 namespace ddplaunch {
 
-// The flags that say where the nodes meet, and what Slurm says in their place.
+// The rendezvous flags, with defaults from Slurm's variables.
 class ClusterFlags {
  public:
   ClusterFlags(FlagSet& flags, CommandLine& line);
   ClusterFlags(const ClusterFlags&) = delete;
   ClusterFlags& operator=(const ClusterFlags&) = delete;
 
-  // After parsing, works out what they mean together. Throws a usage Error.
+  // Combines the parsed flags into the cluster options. Throws a usage Error.
   void finalize(const Variables& environment);
 
  private:

@@ -41,7 +41,7 @@ std::set<int> signals_to_pass_on(const CommandLine& line) {
   return signals;
 }
 
-// Returns true in a child that has left our session and terminal behind, and false here.
+// Returns false in the parent, and true in a child that has a new session and no terminal.
 bool fork_into_background(const JobDirectory& directory) {
   const FileDescriptor nothing(open("/dev/null", O_RDONLY | O_CLOEXEC));
   const FileDescriptor log(
@@ -66,7 +66,7 @@ void record_unfinished(const JobDirectory& directory, int code) {
   directory.save_status(*status);
 }
 
-// Whichever of the two processes is the last alive tidies up.
+// Of the front process and the daemon, the one that ends last cleans up.
 int supervise(const JobSpec& job, const LogLayout& layout, const JobDirectory* directory,
               FileDescriptor listener) {
   const auto clean_up = [&](int code) {
@@ -159,7 +159,7 @@ int run_program(const CommandLine& line, bool worker_has_cuda, const Variables& 
 int run_check(const CommandLine& line, const CheckOptions& options, bool worker_has_cuda,
               const Variables& environment) {
   const auto deadline = std::chrono::steady_clock::now() + options.time_limit;
-  // Should we be killed, CI must not find an earlier run's success.
+  // If this process is killed, CI must not find the success of an earlier run.
   if (options.junit_file)
     write_junit(*options.junit_file, check_report_without_ranks("the check did not end."));
   const auto or_failed_report = [&](const std::function<int()>& work) {

@@ -5,7 +5,7 @@
 #include "common/environment.h"
 #include "launcher/cluster/command_line.h"
 
-// What a command line asks for. Each returns the exit code, or throws Error.
+// The commands. Each returns the exit code, or throws Error.
 namespace ddplaunch {
 
 int run_program(const CommandLine& line, bool worker_has_cuda, const Variables& environment);

@@ -4,7 +4,7 @@
 
 namespace ddplaunch {
 
-// A file of the source tree, by its path there. CMake compiles them in.
+// The content of a file that CMake has compiled in, by its path in the source tree.
 std::string_view embedded_file(std::string_view path);
 
 }  // namespace ddplaunch

@@ -66,11 +66,11 @@ std::vector<std::string> FlagSet::candidates_for_last(const std::vector<std::str
   std::vector<std::string> candidates;
   for (std::size_t index = 0; index + 1 < words.size(); ++index) {
     if (!words[index].starts_with('-') && app_->get_prefix_command()) {
-      return {};  // It is PROGRAM's.
+      return {};  // The last word is an argument of PROGRAM.
     }
     const Flag* flag = flag_named(words[index]);
     if (flag == nullptr || flag->values == nullptr) continue;
-    index += words[index + 1] == "=" ? 2 : 1;  // Bash makes that a word of its own.
+    index += words[index + 1] == "=" ? 2 : 1;  // Bash passes "=" as a separate word.
     if (index + 1 < words.size()) continue;
     boost::split(candidates, std::string(flag->values), boost::is_any_of("|"));
     std::erase_if(candidates,

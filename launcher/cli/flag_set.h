@@ -14,10 +14,10 @@ class App;
 
 namespace ddplaunch {
 
-// What follows a command's name.
+// The words after a command's name.
 struct TypedWords {
   std::vector<std::string> words;
-  bool wants_completions = false;  // A shell asks what the last word could become.
+  bool wants_completions = false;  // A shell asks how the last word can be completed.
 };
 
 // The flags of one command. Each may be written with dashes or with underscores.
@@ -29,7 +29,7 @@ class FlagSet {
   struct Flag {
     std::string names;             // As in "--tee,-t".
     const char* values = nullptr;  // As in "N". Null for a switch, whose text is 1 or 0.
-    const char* help = nullptr;    // Null keeps it out of --help.
+    const char* help = nullptr;    // Null hides the flag from --help.
     // Without the flag, the first of these variables that is set gives the value.
     std::vector<std::string> variables{};
   };
@@ -51,13 +51,13 @@ class FlagSet {
     });
   }
 
-  // With this, the first word that is no flag ends the flags.
+  // After this call, parsing stops at the first word that is not a flag.
   void stop_at_program();
 
-  // What a shell may offer for a word that is no flag. With nothing, it offers files.
+  // Sets the completions for a word that is not a flag. Without any, the shell offers files.
   void offer(std::function<std::vector<std::string>()> words) { offered_ = std::move(words); }
 
-  // Returns the words that are no flags, or nothing after printing the help, the version or
+  // Returns the words that are not flags. Returns nothing after printing the help, the version or
   // completions.
   std::optional<std::vector<std::string>> parse(TypedWords typed, const Variables& environment);
 

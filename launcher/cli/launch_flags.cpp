@@ -22,7 +22,7 @@ int parse_count(std::string_view text, std::string_view source) {
   return parse_integer(text, source, 0, std::numeric_limits<int>::max());
 }
 
-// Those that stop a job by default always do, since the alternative is to die without the ranks.
+// The default stop signals always stay. Otherwise they would kill the launcher but not the ranks.
 std::set<int> parse_stop_signals(std::string_view text, std::string_view source) {
   std::set<int> signals = Supervision().stop_signals;
   for (const std::string& name : split_list(text)) {

@@ -5,7 +5,7 @@
 
 namespace ddplaunch {
 
-// How many ranks to start, and where. `ddplaunch check` has these too.
+// How many ranks to start, and where. `ddplaunch check` has these flags too.
 void add_placement_flags(FlagSet& flags, CommandLine& line, const char* nproc_help);
 
 // The other placement flags, and the flags for supervision and output.

@@ -12,7 +12,7 @@ namespace {
 
 constexpr std::array kStarterFiles{"CMakeLists.txt", "train.cpp", "README.md", ".gitignore"};
 
-// So that the project finds this very ddplaunch, though it may not be on the PATH.
+// Makes the project find this installation of ddplaunch, which may not be on the PATH.
 std::string with_our_prefix(std::string_view cmake_lists) {
   const std::string prefix =
       std::filesystem::read_symlink("/proc/self/exe").parent_path().parent_path();

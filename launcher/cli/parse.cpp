@@ -18,7 +18,7 @@ namespace {
 
 using Words = std::vector<std::string>;
 
-// The shells' scripts put this before the words that have been typed so far.
+// The completion scripts put this argument before the words that have been typed so far.
 constexpr std::string_view kCompleteArgument = "--complete";
 
 struct Subcommand {
@@ -94,7 +94,7 @@ std::optional<CommandLine> parse_check(const Subcommand& command, TypedWords typ
   refuse_extra_words(*rest, 0, "check");
   cluster.finalize(environment);
   line.cluster.join_timeout = std::min(line.cluster.join_timeout, check.time_limit);
-  line.supervision.shutdown_timeout = std::chrono::seconds(1);  // It has nothing to save.
+  line.supervision.shutdown_timeout = std::chrono::seconds(1);  // A check has nothing to save.
   return line;
 }
 
@@ -211,7 +211,7 @@ std::optional<CommandLine> parse_launch(TypedWords typed, const Variables& envir
   take_program(std::move(*rest), line);
   if (line.supervision.debug_rank) {
     line.supervision.hang_timeout = {};
-    line.settings.collective_timeout = std::chrono::days(20);  // c10d's store can count to 24.
+    line.settings.collective_timeout = std::chrono::days(20);  // c10d's store allows at most 24.
   }
   return line;
 }

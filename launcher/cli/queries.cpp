@@ -107,7 +107,7 @@ void print_status(const JobQuery& query, const Variables& environment) {
   }
 }
 
-// A detached job's output is all in a file. Of any other, the daemon has the latest.
+// A detached job's full output is in a file. For other jobs, the daemon keeps the latest part.
 void print_logs(const JobDirectory& job, bool follow) {
   std::ifstream file(job.output_file(), std::ios::binary);
   if (!file) {

@@ -56,13 +56,13 @@ struct Supervision {
 struct Naming {
   std::string role = "default";
   std::optional<std::string> run_id;
-  // These two are for a job on one node.
+  // The next two fields are for a job on one node.
   std::optional<std::string> master_addr;
   std::uint16_t master_port = 0;  // 0 takes a free one.
 };
 
 struct CommandLine {
-  // With any of these, there is no program.
+  // Subcommands. If one of them is set, there is no program.
   std::optional<CheckOptions> check;
   std::optional<JobQuery> query;
   std::optional<Inspection> inspection;

@@ -15,7 +15,7 @@
 namespace ddplaunch {
 namespace {
 
-// Declared here so that a build with no CUDA toolkit can count GPUs too. Each returns 0 on success.
+// Declared here so that a build without the CUDA toolkit can count GPUs. Each returns 0 on success.
 struct Nvml {
   struct PciInfo {
     std::array<char, 16> bus;
@@ -71,7 +71,7 @@ std::vector<Gpu> ask_nvml() {
   for (unsigned index = 0; index < count; ++index) {
     void* device = nullptr;
     std::array<char, 96> uuid{};
-    // NVML also counts the GPUs that a scheduler has barred us from, and refuses their handles.
+    // NVML also counts GPUs that a scheduler does not let us use, but gives no handle for them.
     if (nvml->handle(index, &device) == 0 && nvml->uuid(device, uuid.data(), uuid.size()) == 0) {
       alignas(unsigned) Nvml::PciInfo pci{};
       nvml->pci(device, &pci);

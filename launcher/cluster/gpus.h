@@ -12,15 +12,15 @@ struct Gpu {
   std::string bus{};  // Its PCI address.
 };
 
-// Asks NVML, which creates no CUDA context. Empty with no driver. Throws Error if the driver does
-// not answer in time.
+// Asks NVML, which creates no CUDA context. Empty if there is no driver. Throws Error if the driver
+// does not answer in time.
 std::vector<Gpu> installed_gpus(std::chrono::milliseconds timeout);
 
 // The GPUs that CUDA_VISIBLE_DEVICES shows.
 struct VisibleGpus {
-  std::vector<std::string> entries{};           // One for each, in CUDA's order, without spaces.
+  std::vector<std::string> entries{};           // One per GPU, in CUDA's order, without spaces.
   std::vector<std::string> buses{};             // Empty for a MIG instance.
-  std::optional<std::string> unknown_entry{};   // It names no GPU, so CUDA reads no further.
+  std::optional<std::string> unknown_entry{};   // Names no GPU, so CUDA ignores the rest.
   std::optional<std::string> repeated_entry{};  // CUDA then shows no GPU at all.
 };
 

@@ -38,7 +38,7 @@ Variables rank_variables(const JobSpec& job, int rank, const proto::Start& start
                       {kErrorFileVariable, error_file},
                       {kLocalAddressVariable, line.cluster.local_address.value_or("")},
                       {kJobIdVariable, job.id}};
-  // A trainer finds its GPU without the pretence.
+  // A trainer keeps its real local rank: it finds its GPU without the virtual one.
   write_rank_info({.rank = global_rank,
                    .world_size = start.world_size,
                    .local_rank = line.virtual_local_rank && !is_trainer ? 0 : rank,
@@ -58,9 +58,9 @@ Variables rank_variables(const JobSpec& job, int rank, const proto::Start& start
   };
   unless_set(kThreadsVariable, std::to_string(plan.threads_per_rank));
   unless_set("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1");
-  // Has Python print its stack when it crashes.
+  // Makes Python print its stack when it crashes.
   if (!is_trainer) unless_set("PYTHONFAULTHANDLER", "1");
-  // NCCL would listen on an outside interface, which a job on one node has no use for.
+  // NCCL would listen on an external interface, which a job on one node does not need.
   if (plan.settings.device == DeviceKind::kCuda && start.nodes == 1) {
     unless_set("NCCL_SOCKET_IFNAME", "lo");
   }

@@ -12,7 +12,7 @@
 
 namespace ddplaunch {
 
-// All that has been decided about a job before it starts.
+// Everything that is decided about a job before it starts.
 struct JobSpec {
   std::string id;
   CommandLine line;
@@ -23,13 +23,13 @@ struct JobSpec {
   std::string run_id() const { return line.naming.run_id.value_or(id); }
 };
 
-// These take a local rank. The variables are those that the launcher sets, on top of its own.
+// The variables that the launcher adds to its own environment. Here and below, `rank` is local.
 Variables rank_variables(const JobSpec& job, int rank, const proto::Start& start,
                          const std::string& error_file);
 // The executable, and then its arguments.
 std::vector<std::string> rank_command(const JobSpec& job, int rank, const proto::Start& start);
 
-// This launcher as the leader is to know it, without its proof.
+// The message that describes this launcher to the leader. The caller adds the nonce and proof.
 proto::Join make_join_message(const JobSpec& job);
 
 }  // namespace ddplaunch

@@ -84,7 +84,7 @@ std::vector<int> gpus_to_take(const std::vector<int>& listed, const AvailableGpu
   return listed;
 }
 
-// Launchers that share a host take its GPUs in turn, unless the scheduler shows each only its own.
+// Launchers on one host divide its GPUs in task order, unless the scheduler has already done so.
 void keep_to_own_task(const ClusterOptions& cluster, const AvailableGpus& available,
                       Settings& settings) {
   const int each = settings.gpus_per_rank;
@@ -104,17 +104,17 @@ void keep_to_own_task(const ClusterOptions& cluster, const AvailableGpus& availa
 enum class GpusShown : std::uint8_t { kAll, kChosen, kOwn };
 
 GpusShown gpus_to_show(const CommandLine& line, const AvailableGpus& available, bool runs_trainer) {
-  // At its first copy between two GPUs, LibTorch makes a context on every one that it sees.
+  // At its first copy between two GPUs, LibTorch creates a CUDA context on every visible GPU.
   if (line.virtual_local_rank || line.settings.gpus_per_rank > 1) return GpusShown::kOwn;
-  // Another program takes GPU LOCAL_RANK.
+  // A program that is not a trainer uses GPU number LOCAL_RANK.
   if (!runs_trainer) return line.settings.devices.empty() ? GpusShown::kAll : GpusShown::kChosen;
   // A process may see only the first MIG instance of a list.
   const bool has_instances = std::ranges::any_of(available.visible.entries, is_mig_instance);
   return has_instances ? GpusShown::kOwn : GpusShown::kAll;
 }
 
-// Workers select a GPU and keep the others in sight, since hiding them can cost NCCL its NVLink.
-// Returns each rank's PCI address.
+// Workers select one GPU and keep the others visible, since hiding them can stop NCCL from using
+// NVLink. Returns the PCI address of each rank's GPU.
 std::vector<std::string> assign_gpus(NodePlan& plan, const std::vector<int>& gpus,
                                      const AvailableGpus& available, GpusShown shown) {
   const auto& entries = available.visible.entries;
@@ -133,7 +133,7 @@ std::vector<std::string> assign_gpus(NodePlan& plan, const std::vector<int>& gpu
       placement.visible_gpus =
           fmt::to_string(fmt::join(std::span(chosen).subspan(rank * each, each), ","));
     } else if (only_chosen || available.variable) {
-      // Without spaces, so that CUDA reads it as we have.
+      // Without spaces, so that CUDA reads the list as we did.
       placement.visible_gpus = fmt::to_string(fmt::join(only_chosen ? chosen : entries, ","));
     }
     if (rank >= gpus.size()) continue;
@@ -180,7 +180,7 @@ NodePlan plan_node(const CommandLine& line, bool runs_trainer, const Node& node,
   const DeviceKind asked = device_asked_for(line);
   const bool on_gpus = asked == DeviceKind::kCuda ||
                        (asked == DeviceKind::kAuto && available.count() > 0 && can_use_cuda);
-  // Another program chooses its own devices, so it is held to ours only if it asks for GPUs.
+  // A program that is not a trainer chooses its own devices. Check it only if GPUs are requested.
   const bool must_fit_gpus = runs_trainer || asked == DeviceKind::kCuda || line.virtual_local_rank;
   if (available.visible.repeated_entry && must_fit_gpus && asked != DeviceKind::kCpu) {
     throw Error(kExitUsage,

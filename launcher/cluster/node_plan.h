@@ -10,18 +10,18 @@
 
 namespace ddplaunch {
 
-// What this node has to offer.
+// The resources of this node.
 struct Node {
   int cores = 1;
   std::vector<Gpu> gpus;
   bool worker_has_cuda = false;
 };
 
-// What one rank gets of it.
+// The resources that one rank gets.
 struct RankPlacement {
   std::string device = "cpu";
   std::optional<std::string> visible_gpus{};  // Unset leaves CUDA_VISIBLE_DEVICES as it is.
-  std::vector<int> cpus{};                    // Empty leaves it free to run on any.
+  std::vector<int> cpus{};                    // If empty, the rank may run on any CPU.
 };
 
 // What to start on this node.

@@ -21,7 +21,7 @@ class Topology {
     hwloc_topology_t made = nullptr;
     hwloc_topology_init(&made);
     topology_.reset(made);
-    // These would load the GPU's libraries.
+    // These hwloc components would load GPU libraries.
     for (const char* component : {"cuda", "nvml", "opencl", "gl", "rsmi", "levelzero"}) {
       hwloc_topology_set_components(made, HWLOC_TOPOLOGY_COMPONENTS_FLAG_BLACKLIST, component);
     }
@@ -36,7 +36,7 @@ class Topology {
 
   hwloc_obj_t machine() const { return hwloc_get_root_obj(topology_.get()); }
 
-  // Those of this type that share a usable CPU with `area`.
+  // The objects of `type` that share a usable CPU with `area`.
   Objects within(hwloc_obj_t area, hwloc_obj_type_t type) const {
     Objects found;
     for (hwloc_obj_t object = hwloc_get_next_obj_by_type(topology_.get(), type, nullptr);
@@ -73,14 +73,14 @@ class Topology {
                                                                         hwloc_bitmap_free};
 };
 
-// For number `index` of the `sharers` ranks that are on `node`.
+// The areas for one of the `sharers` ranks on the NUMA node `node`. `index` says which rank.
 Objects areas_for(const Topology& topology, NumaBinding binding, hwloc_obj_t node,
                   std::size_t index, std::size_t sharers) {
   Objects areas;
   if (binding == NumaBinding::kSocket) areas = topology.within(node, HWLOC_OBJ_PACKAGE);
   if (binding == NumaBinding::kCoreComplex) {
     const Objects caches = topology.within(node, HWLOC_OBJ_L3CACHE);
-    // One cache may serve several nodes, and is then no narrower choice.
+    // A single cache may span several NUMA nodes, so binding to it would not be narrower.
     if (caches.size() > 1) areas = {caches[index % caches.size()]};
   }
   if (binding == NumaBinding::kExclusive) {

@@ -60,7 +60,7 @@ bool is_linked_trainer(const fs::path& executable) {
   try {
     return proto::find_trainer_note(executable).has_value();
   } catch (const Error&) {
-    return false;  // Such as a script.
+    return false;  // Not an ELF file: a script, for example.
   }
 }
 

@@ -9,7 +9,7 @@
 
 namespace ddplaunch {
 
-// Given this and a command, the launcher waits for a debugger and then becomes that command.
+// With this argument and a command, the launcher waits for a debugger and then execs the command.
 inline constexpr const char* kAwaitDebuggerArgument = "--exec-under-debugger";
 
 // What each rank executes.
@@ -19,8 +19,8 @@ struct Program {
   bool is_trainer = false;
 };
 
-// A trainer (.so) runs in ddplaunch-worker, a .py file in Python, and anything else by itself,
-// which may be a trainer too. Throws Error if there is no such file, or if it cannot run.
+// A trainer (.so) runs in ddplaunch-worker, and a .py file in Python. Any other file runs directly,
+// and may be a trainer too. Throws Error if the file is missing or cannot run.
 Program resolve_program(const CommandLine& line, const Variables& environment);
 
 // The worker, running the checks that are built into it.

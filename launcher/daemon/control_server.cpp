@@ -47,7 +47,7 @@ ControlServer::ControlServer(boost::asio::io_context& io, FileDescriptor listene
 void ControlServer::accept() {
   acceptor_.async_accept([this](const error_code& error, Socket socket) {
     if (closing_) return;
-    if (error) {  // Out of descriptors, most likely, and asking again at once would spin.
+    if (error) {  // Probably out of file descriptors. An immediate retry would spin.
       timer_.expires_after(std::chrono::seconds(1));
       timer_.async_wait([this](const error_code& cancelled) {
         if (!cancelled) accept();
@@ -90,7 +90,7 @@ void ControlServer::serve(const ClientPtr& client, proto::Request request) {
     return;
   }
 
-  // These last, so notice if the client gives up.
+  // These requests take long, so watch for the client closing its socket.
   client->socket.async_read_some(
       boost::asio::buffer(&client->unasked_for, 1),
       [this, client](const error_code& /*error*/, std::size_t /*size*/) { drop(client); });

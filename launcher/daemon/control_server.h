@@ -14,12 +14,12 @@
 
 namespace ddplaunch {
 
-// Serves a job's socket. A client that is slow, silent or talks nonsense costs the job nothing.
+// Serves a job's control socket. A slow, silent or faulty client does not affect the job.
 class ControlServer {
  public:
   using Answer = std::function<void(std::string text)>;
 
-  // The job's side. It may keep an Answer for later.
+  // Callbacks into the job. The job may keep an Answer and call it later.
   struct Job {
     std::function<void(Answer)> status;
     std::function<void(Answer)> stacks;
@@ -32,7 +32,7 @@ class ControlServer {
                 Job job);
 
   void on_new_output();
-  // Answers those that wait for the job's end. Calls `done` once they have it, or in a moment.
+  // Answers clients that wait for the job's end. Calls `done` after that, or after a short timeout.
   void close(const proto::JobStatus& last_status, std::function<void()> done);
 
  private:

@@ -17,7 +17,7 @@
 namespace ddplaunch {
 namespace {
 
-// For a reader to take the last output of a job that was told to stop.
+// How long a reader has to take the last output of a job that was told to stop.
 constexpr std::chrono::milliseconds kFinalWriteTimeout(1000);
 
 // Each rank takes several of our descriptors, and the usual limit is 1024.
@@ -78,7 +78,7 @@ class Daemon {
  private:
   using OnRankDetails = std::function<void(const std::vector<proto::RankDetails>&)>;
 
-  // Our own messages take a turn of the loop as well, so that neither side is entered twice.
+  // Messages to our own leader also go through the event loop, so neither side is re-entered.
   void lead(Listener listener) {
     if (ending_.exit_code) return;
     leader_.emplace(
@@ -177,7 +177,7 @@ class Daemon {
     if (!std::exchange(is_closing_, true)) control_.close(own_status(), [this] { io_.stop(); });
   }
 
-  // The ranks are killed at once, since the rest of the job may be going on without them.
+  // Kills the ranks at once, since the other nodes may be continuing without them.
   void on_leader_lost(const std::string& how) {
     const std::string headline =
         fmt::format("node 0 at {} was lost: {}", job_.line.cluster.address, how);
@@ -186,7 +186,7 @@ class Daemon {
                      .summary = "root cause: " + headline});
   }
 
-  // Ends this node alone. To the others, it has been lost.
+  // Ends only this node. The other nodes see it as lost.
   void leave(int signal) {
     has_left_ = must_exit_soon_ = true;
     on(ending_without_ranks(kExitSignalBase + signal,
@@ -205,7 +205,8 @@ class Daemon {
     if (signal == SIGKILL || job_.line.supervision.stop_signals.contains(signal)) {
       stop(signal);
     } else if (forwarded) {
-      // Whoever signals the daemon itself, as a scheduler does, has signalled the ranks too.
+      // Only forwarded signals are passed on. A sender that signals the daemon directly, as a
+      // scheduler does, has signalled the ranks too.
       events_.add("signal", {{"signal", signal}});
       ranks_.notify(signal);
     }
@@ -213,14 +214,14 @@ class Daemon {
 
   void stop(int signal) {
     events_.add("stop_requested", {{"signal", signal}});
-    // Only a reader that has gone leaves the rest of the output as it would have been.
+    // SIGPIPE only means that one reader has gone, so the other output is still written in full.
     if (signal != SIGPIPE) must_exit_soon_ = true;
     if (ending_.exit_code) {
       if (must_exit_soon_ && !final_write_timer_.is_running()) {
         final_write_timer_.start(kFinalWriteTimeout, [this] { close(); });
       }
     } else if (!leader_ && !ranks_.has_started()) {
-      leave(signal);  // The job has not counted on this node yet.
+      leave(signal);  // The job does not depend on this node yet.
     } else {
       send_to_leader(proto::StopRequested{signal});
     }
@@ -279,7 +280,7 @@ class Daemon {
   SignalReader signals_;
   EventLog events_;
   LocalRanks ranks_;
-  std::optional<Leader> leader_;  // On node 0. The others have the link to it.
+  std::optional<Leader> leader_;  // Only on node 0. Other nodes have `link_` to it.
   LinkPtr link_;
   std::map<std::uint64_t, OnRankDetails> queries_;
   std::uint64_t queries_made_ = 0;

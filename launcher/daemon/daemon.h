@@ -14,9 +14,9 @@ namespace ddplaunch {
 struct DaemonConfig {
   const JobSpec& job;
   const LogLayout& layout;
-  const JobDirectory* directory = nullptr;  // Null if the job has none, and then no socket either.
+  const JobDirectory* directory = nullptr;  // If null, the job has no control socket either.
   FileDescriptor listener{};
-  // With this, ranks that outlast it count as a hang, and the summary is left to the caller.
+  // If set, ranks that run past the deadline count as a hang, and the caller prints the summary.
   std::optional<std::chrono::steady_clock::time_point> deadline{};
 };
 
@@ -24,7 +24,7 @@ struct DaemonConfig {
 // written. The result has an exit code.
 proto::Ending run_daemon(DaemonConfig config, FrontLink front);
 
-// What can be said of a job that has not started yet.
+// The status of a job that has not started yet.
 proto::JobStatus first_status(const JobSpec& job, const LogLayout& layout);
 
 }  // namespace ddplaunch

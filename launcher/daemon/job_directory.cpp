@@ -19,7 +19,7 @@ namespace fs = std::filesystem;
 constexpr const char* kStateVariable = "DDPLAUNCH_STATE_DIR";
 constexpr std::size_t kIdDigits = 8;
 
-// Not TMPDIR, which a scheduler sets for each job, nor XDG_RUNTIME_DIR, which goes at logout.
+// Not TMPDIR, which a scheduler sets per job, and not XDG_RUNTIME_DIR, which is removed at logout.
 fs::path state_directory(const Variables& environment) {
   const fs::path path = fs::absolute(find_variable(environment, kStateVariable).value_or("/tmp")) /
                         fmt::format("ddplaunch-{}", geteuid());
@@ -39,7 +39,7 @@ fs::path state_directory(const Variables& environment) {
   return path;
 }
 
-// By way of the open folder, since a socket's own path may have only 107 bytes.
+// Reaches the socket through the open folder, since a socket's path may have only 107 bytes.
 template <class Call>
 FileDescriptor on_socket(const FileDescriptor& folder, Call call) {
   sockaddr_un address{};
@@ -82,7 +82,7 @@ std::vector<JobDirectory> JobDirectory::list(const Variables& environment) {
     if (job.has_live_job() || fs::exists(job.path_ / "status.json")) {
       found.push_back(std::move(job));
     } else if (std::error_code gone; fs::exists(job.path_ / "socket", gone)) {
-      job.close(/*detached=*/false);  // Both of its processes were killed at once.
+      job.close(/*detached=*/false);  // The front and the daemon were killed together.
     }
   }
   return found;

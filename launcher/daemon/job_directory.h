@@ -11,11 +11,11 @@
 
 namespace ddplaunch {
 
-// A job's own folder, in one that only its user can open. It holds the job's socket, and a detached
-// job's output and last status. The job's processes hold a lock on it for as long as they live.
+// A job's folder, inside a folder that only its user can open. It holds the control socket, and a
+// detached job's output and last status. The job's processes lock it for as long as they live.
 class JobDirectory {
  public:
-  // These throw Error.
+  // Both functions throw Error.
   static JobDirectory create(const Variables& environment);
   static std::vector<JobDirectory> list(const Variables& environment);
 
@@ -33,7 +33,7 @@ class JobDirectory {
   void save_status(const proto::JobStatus& status) const;
   std::optional<proto::JobStatus> saved_status() const;
 
-  // Removes the folder, or of a detached job only the socket.
+  // Removes the folder. For a detached job, removes only the socket.
   void close(bool detached) const;
 
  private:

@@ -12,9 +12,9 @@
 namespace ddplaunch {
 namespace {
 
-// For what the ranks have left behind, such as a tee or Python's resource tracker, to finish.
+// Time for the ranks' remaining children to finish, such as a tee or Python's resource tracker.
 constexpr std::chrono::milliseconds kGraceForLeftovers(500);
-// A debugger's attach, or a scheduler's suspension of the whole job, passes by sooner.
+// A rank looks stopped for less than this when a debugger attaches or the whole job is suspended.
 constexpr std::chrono::milliseconds kStoppedWarningDelay(1000);
 
 }  // namespace
@@ -82,7 +82,7 @@ void LocalRanks::end() {
   save_requests_.close();
 }
 
-// Several deaths may have made one signal, and wait() gives them in the order of birth.
+// Several exits may produce one SIGCHLD, and wait() returns children in the order of their start.
 void LocalRanks::reap(pid_t first) {
   int status = 0;
   constexpr int kAnyChange = WNOHANG | WUNTRACED | WCONTINUED;

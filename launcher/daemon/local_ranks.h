@@ -12,7 +12,7 @@
 
 namespace ddplaunch {
 
-// This node's ranks, through all attempts. It does as the leader says, and decides nothing.
+// This node's ranks, across all attempts. It follows the leader's messages, and decides nothing.
 class LocalRanks {
  public:
   using Send = std::function<void(const proto::ClusterMessage&)>;

@@ -13,11 +13,11 @@ namespace ddplaunch {
 namespace {
 
 constexpr std::chrono::milliseconds kFrameInterval(200);
-// The pause between plain lines doubles from one to the other.
+// The pause between plain lines doubles each time, from the first value up to the second.
 constexpr std::chrono::seconds kFirstPause(5);
 constexpr std::chrono::seconds kLongestPause(60);
 
-// What a tee at the end of our stdout writes to the terminal would run into the line.
+// If stdout is piped to a program such as tee, that program's output would garble the live line.
 bool can_draw_live(const Output& output, const Variables& environment) {
   struct stat out{};
   const bool is_piped =
@@ -26,8 +26,8 @@ bool can_draw_live(const Output& output, const Variables& environment) {
          find_variable(environment, "TERM") != "dumb";
 }
 
-// After & or Ctrl-Z the line would overwrite the shell's prompt. We have a session of our own, so
-// the terminal will not tell us, but /proc knows it of our parent, the front.
+// After & or Ctrl-Z, the live line would overwrite the shell's prompt. The daemon has its own
+// session and cannot ask the terminal, so it reads /proc for its parent, the front process.
 bool is_front_in_background() {
   std::string text;
   std::getline(std::ifstream(fmt::format("/proc/{}/stat", getppid())), text);

@@ -12,12 +12,12 @@
 
 namespace ddplaunch {
 
-// Shows how far a trainer has come, from what this node's first rank posts.
+// Shows a trainer's progress, as this node's first rank publishes it in the status table.
 class ProgressDisplay {
  public:
   ProgressDisplay(boost::asio::io_context& io, Output& output, const JobSpec& job);
 
-  // Of several nodes, only the first prints plain lines.
+  // In a job of several nodes, only the first node prints plain lines.
   void start(const proto::StatusTable& status_table, bool is_first_node);
   // With `leave_line`, the live line stays on the terminal as an ordinary one.
   void stop(bool leave_line);

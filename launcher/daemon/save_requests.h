@@ -11,7 +11,7 @@
 
 namespace ddplaunch {
 
-// Those who wait for a checkpoint that they have asked for.
+// Clients that have requested a checkpoint and are waiting for it.
 class SaveRequests {
  public:
   using Answer = std::function<void(const proto::SaveResult&)>;
@@ -19,7 +19,7 @@ class SaveRequests {
   explicit SaveRequests(boost::asio::io_context& io) : timer_(io) {}
 
   void add(std::shared_ptr<const Attempt> attempt, const Answer& answer);
-  // The attempt is over, so whoever has no checkpoint by now will get none.
+  // Call when the attempt is over. Requests that have no checkpoint yet are answered with an error.
   void close();
 
  private:

@@ -57,7 +57,7 @@ void answer_status_request(boost::asio::io_context& io, const std::shared_ptr<At
     const proto::RankStatus& rank = details.status;
     if (!request.wants_stacks || request.only_of.value_or(rank.rank) != rank.rank) continue;
     details.why_no_stack = explain_missing_stack(rank);
-    details.said = attempt->messages_of(rank.rank);  // Not even SIGKILL may end it.
+    details.said = attempt->messages_of(rank.rank);  // Now, as the rank may never exit.
     if (rank.state == "stopped" || rank.state == "exited" || details.progress.calls == 0) continue;
     attempt->request_stack(rank.rank);
     pending->awaited.insert(&details);

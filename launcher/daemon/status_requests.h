@@ -10,8 +10,8 @@
 
 namespace ddplaunch {
 
-// Looks at this node's ranks. If the survey wants stacks, `done` is called when all have come, or
-// after some seconds.
+// Collects the details of this node's ranks. If the request wants stacks, `done` is called when all
+// stacks have arrived, or after some seconds.
 void answer_status_request(boost::asio::io_context& io, const std::shared_ptr<Attempt>& attempt,
                            const proto::StatusRequest& request,
                            std::function<void(const proto::StatusReply&)> done);

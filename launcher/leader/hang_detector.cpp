@@ -51,7 +51,7 @@ void HangDetector::poll() {
     const std::vector<RankState> live = live_states(details);
     std::uint64_t activity = details.size() - live.size();
     for (const RankState& rank : live) activity += rank.progress.calls + rank.progress.beats;
-    // Of another program we know only whether it is stopped.
+    // For a program that is not a trainer, we know only whether it is stopped.
     const bool may_hang = ranks_are_trainers_ || std::ranges::any_of(live, &RankState::stopped);
     if (stall_counter_.update(may_hang ? std::optional(activity) : std::nullopt)) {
       report(details);

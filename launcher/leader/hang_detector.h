@@ -9,20 +9,20 @@
 
 namespace ddplaunch {
 
-// Looks across the nodes for the ranks that the others wait for.
+// Polls all nodes to detect a hang, and finds the ranks that the others wait for.
 class HangDetector {
  public:
-  // With what the first laggard has said, as it may never exit.
+  // `messages` are those of the first stuck rank. They come here because it may never exit.
   using OnHang = std::function<void(const Hang&, const std::string& messages)>;
 
   HangDetector(boost::asio::io_context& io, Nodes& nodes, std::chrono::milliseconds timeout,
                bool ranks_are_trainers, OnHang on_hang);
 
-  // For an attempt. No answer from before the latest of these calls is passed on.
+  // Start and stop watching an attempt. Each call discards the replies to earlier requests.
   void begin();
   void end();
 
-  // Takes the job to hang now.
+  // Reports a hang now, without waiting for the timeout.
   void report();
   void find_behind(std::uint64_t calls, std::function<void(int rank)> on_found);
 

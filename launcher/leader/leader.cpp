@@ -51,7 +51,8 @@ void Leader::admit(const LinkPtr& link, const proto::Join& join) {
       stage_ == Stage::kFinished ? "the job has ended." : membership_.reason_to_refuse(join);
   if (reason) {
     link->send(ending_without_ranks(kExitUsage, *reason));
-    // At the start, the rest would wait for a node that will never come. Later, their work goes on.
+    // Before the first attempt, fail the job: the others would wait for a node that cannot join.
+    // After that, they keep running.
     if (attempts_ == 0 && !membership_.is_full()) give_up(kExitUsage, *reason);
     return;
   }

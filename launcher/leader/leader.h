@@ -16,16 +16,16 @@
 
 namespace ddplaunch {
 
-// Node 0's second job, and a lone node's: it gathers the nodes, and carries the Supervisor's
-// decisions to them all. It starts no process itself.
+// The job's coordinator, which runs on node 0 (or the only node). It admits the nodes, and sends
+// the Supervisor's decisions to all of them. It starts no process itself.
 class Leader {
  public:
-  // `listener` has no socket in a job of one node. Ranks that outlast `deadline` count as a hang.
+  // `listener` has no socket in a job of one node. Ranks that run past `deadline` count as a hang.
   Leader(boost::asio::io_context& io, const JobSpec& job, Listener listener,
          Nodes::Send to_own_node, std::optional<std::chrono::steady_clock::time_point> deadline);
 
   void receive_from_own_node(const proto::ClusterMessage& message) { receive(0, message); }
-  // For rank 0 of the attempt that is starting.
+  // The store's listening socket, for rank 0 of the attempt that is starting.
   FileDescriptor take_store() { return std::move(store_); }
   void when_disconnected(std::function<void()> done) { nodes_.when_disconnected(std::move(done)); }
 
@@ -63,7 +63,7 @@ class Leader {
   Stage stage_ = Stage::kRendezvous;
   int attempts_ = 0;
   FileDescriptor store_;
-  std::vector<std::string> check_messages_;  // By each rank of a check.
+  std::vector<std::string> check_messages_;  // By rank. Only for `ddplaunch check`.
   Timer policy_timer_{io_};
   Timer deadline_{io_};
   Timer join_timer_{io_};

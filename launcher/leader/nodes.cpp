@@ -6,7 +6,7 @@
 namespace ddplaunch {
 namespace {
 
-// A node waits five for its ranks' stacks.
+// Longer than the five seconds that a node waits for its ranks' stacks.
 constexpr std::chrono::seconds kStatusReplyTimeout(7);
 constexpr std::chrono::seconds kDisconnectTimeout(2);
 

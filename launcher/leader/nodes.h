@@ -13,7 +13,7 @@
 
 namespace ddplaunch {
 
-// The leader's way to each member of the job, by its number in the Roster.
+// The leader's connections to the job's nodes, by their member numbers in the Membership.
 class Nodes {
  public:
   using Send = std::function<void(const proto::ClusterMessage&)>;
@@ -32,7 +32,7 @@ class Nodes {
   void request_status(proto::StatusRequest request, std::function<void(const Details&)> done);
   void on_reply(int member, const proto::StatusReply& reply);
 
-  // Calls `done` when the other nodes have hung up, and so have all that they were sent.
+  // Calls `done` when the other nodes have disconnected, which shows that they got every message.
   void when_disconnected(std::function<void()> done);
 
  private:

@@ -23,11 +23,11 @@ boost::asio::awaitable<void> Acceptor::accept_all() {
   while (true) {
     boost::asio::ip::tcp::socket socket(acceptor_.get_executor());
     const auto [error] = co_await acceptor_.async_accept(socket, kWithError);
-    // The oldest makes way, so that idle connections cannot keep a launcher out.
+    // Close the oldest connection, so that idle connections cannot keep a launcher out.
     if (!unauthenticated_.empty() && (error || unauthenticated_.size() >= room)) {
       unauthenticated_.front()->close();
       unauthenticated_.pop_front();
-    } else if (error) {  // Out of descriptors, most likely, and asking again at once would spin.
+    } else if (error) {  // Probably out of file descriptors. An immediate retry would spin.
       co_await pause_for(std::chrono::milliseconds(100));
     }
     if (error) continue;

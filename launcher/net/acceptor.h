@@ -10,8 +10,8 @@
 
 namespace ddplaunch {
 
-// Node 0's socket. Only a caller with the job's id and its secret gets past it, and the rest cost
-// the job nothing.
+// Node 0's listening socket. It admits only peers that have the job's id and secret. Other
+// connections do not affect the job.
 class Acceptor {
  public:
   using OnJoin = std::function<void(const LinkPtr&, const proto::Join&)>;

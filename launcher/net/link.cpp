@@ -18,7 +18,7 @@ using boost::asio::awaitable;
 constexpr std::size_t kMaxHandshakeBytes = std::size_t{16} << 10U;
 constexpr std::size_t kMaxLinkMessageBytes = std::size_t{64} << 20U;
 constexpr std::chrono::seconds kHandshakeTimeout(5);
-// It counts beats and not time, so that a job which a scheduler has suspended loses no node.
+// A link counts heartbeats, not time, so that no node is lost while a scheduler suspends the job.
 constexpr int kHeartbeatsPerTimeout = 15;
 
 }  // namespace
@@ -38,7 +38,7 @@ void Link::send(const proto::ClusterMessage& message) {
 }
 
 awaitable<void> Link::write_all(std::shared_ptr<Link> self) {
-  // A failure shows on reading, after what the peer has sent before it.
+  // Write errors are ignored. The reader sees the failure, after the peer's earlier messages.
   while (!self->unsent_.empty()) {
     const std::string bytes = std::exchange(self->unsent_, {});
     co_await async_write(self->socket_, boost::asio::buffer(bytes), kWithError);

@@ -21,7 +21,7 @@ class Link : public std::enable_shared_from_this<Link> {
     std::function<void(const std::string& how)> on_lost;  // Once, and not after close().
   };
 
-  // What came in place of a message.
+  // Why no message was received.
   enum class ReadFailure : std::uint8_t { kClosed, kTimeout, kGarbage };
   using Received = std::variant<ReadFailure, proto::ClusterMessage>;
 
@@ -29,9 +29,9 @@ class Link : public std::enable_shared_from_this<Link> {
 
   // Never blocks.
   void send(const proto::ClusterMessage& message);
-  // One of the first messages, from a peer that may be anybody. It must be short, and come soon.
+  // Receives a handshake message. The peer is not trusted yet, so size and time are limited.
   boost::asio::awaitable<Received> receive_handshake();
-  // From then on. Sends heartbeats, and takes that long a silence for the peer's loss.
+  // After the handshake. Sends heartbeats, and reports the peer lost after that long a silence.
   void run(std::chrono::milliseconds heartbeat_timeout, Listeners listeners);
   void close();
 
@@ -53,7 +53,7 @@ class Link : public std::enable_shared_from_this<Link> {
 
 using LinkPtr = std::shared_ptr<Link>;
 
-// Null if it is another, or none.
+// Null if `received` is a message of another type, or a failure.
 template <class Message>
 const Message* as(const Link::Received& received) {
   return std::get_if<Message>(std::get_if<proto::ClusterMessage>(&received));

@@ -5,12 +5,12 @@
 
 #include "launcher/cluster/cluster_options.h"
 
-// How two launchers show each other that they have the job's secret, without sending it.
+// Challenge and response: two launchers prove that they have the job's secret, without sending it.
 namespace ddplaunch {
 
 std::string new_nonce();
 
-// It holds for one side of one connection, so it is of no use to whoever overhears it.
+// Each HMAC is valid for one side of one connection, so an eavesdropper cannot reuse it.
 struct Proofs {
   Proofs(const ClusterOptions& cluster, std::string_view leaders_nonce,
          std::string_view nodes_nonce);
@@ -19,7 +19,7 @@ struct Proofs {
   std::string of_leader;
 };
 
-// Takes as long wherever they differ.
+// A comparison in constant time.
 bool is_same_proof(std::string_view one, std::string_view other);
 
 }  // namespace ddplaunch

@@ -61,18 +61,18 @@ class Rendezvous {
     const bool must_lead = cluster_.node_rank == 0;
     const std::string host =
         must_lead ? cluster_.local_address.value_or(cluster_.address) : cluster_.address;
-    // A name server may take long, and signals must be heard meanwhile.
+    // A DNS lookup may be slow, and signals must be handled meanwhile.
     auto lookup = std::async(std::launch::async, resolve, host);
     while (lookup.wait_for(std::chrono::milliseconds(2)) != std::future_status::ready) {
       co_await pause_for(std::chrono::milliseconds(10));
     }
     const std::vector<std::string> addresses = lookup.get();
-    last_error_ = "that name has no address";  // Under Kubernetes, it gets one a little later.
+    last_error_ = "that name has no address";  // Under Kubernetes, it gets one later.
     has_stale_address_ = false;
     if (addresses.empty()) co_return false;
     if (cluster_.node_rank.value_or(0) == 0 && try_to_lead(addresses, must_lead)) co_return true;
     if (must_lead) {
-      // The name of a new pod stands for the old pod's address until the name servers catch up.
+      // The name of a new pod resolves to the old pod's address until DNS is updated.
       if (!find_variable(process_environment(), "KUBERNETES_SERVICE_HOST")) throw not_our_address();
       has_stale_address_ = true;
       co_return false;
@@ -87,7 +87,7 @@ class Rendezvous {
     co_return false;
   }
 
-  // With ranks by arrival, the first launcher on that host to take the port is node 0.
+  // If node ranks are assigned on arrival, the first launcher to bind the port becomes node 0.
   bool try_to_lead(const std::vector<std::string>& addresses, bool must_lead) {
     Listener listener;
     for (const std::uint16_t port : cluster_.ports) {
@@ -157,11 +157,11 @@ class Rendezvous {
     co_return true;
   }
 
-  // For something that has taken the connection, and is no launcher. Returns false.
+  // Handles a peer that accepted the connection but did not send Hello. Returns false.
   bool skip_non_launcher(const Link::Received& received) {
     const auto* failure = std::get_if<Link::ReadFailure>(&received);
     if (failure != nullptr && *failure == Link::ReadFailure::kClosed) {
-      return false;  // It may be starting.
+      return false;  // The launcher there may still be starting.
     }
     last_error_ = "what listens there is no ddplaunch";
     const bool is_garbage = failure == nullptr || *failure == Link::ReadFailure::kGarbage;

@@ -11,7 +11,7 @@
 
 namespace ddplaunch {
 
-// One of the first three is called, once.
+// Exactly one of the first three callbacks is called, once.
 struct RendezvousListeners {
   std::function<void(Listener)> on_leading;
   std::function<void(LinkPtr)> on_joined;
@@ -19,7 +19,7 @@ struct RendezvousListeners {
   std::function<void(const std::string&)> on_waiting;
 };
 
-// Makes this launcher node 0, or joins it, whenever that comes up.
+// Makes this launcher node 0, or joins node 0 as soon as it is listening.
 void start_rendezvous(boost::asio::io_context& io, const ClusterOptions& cluster, proto::Join join,
                       RendezvousListeners listeners);
 

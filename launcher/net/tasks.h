@@ -10,10 +10,10 @@
 
 namespace ddplaunch {
 
-// Has an operation return its error, and not throw it.
+// Makes an operation return its error instead of throwing it.
 inline constexpr auto kWithError = boost::asio::as_tuple(boost::asio::use_awaitable);
 
-// What the task throws leaves the event loop, as from any other handler.
+// An exception from the task propagates out of the event loop, as from any other handler.
 template <class Executor>
 void start_task(Executor&& where, boost::asio::awaitable<void> task) {
   co_spawn(where, std::move(task), [](const std::exception_ptr& thrown) {

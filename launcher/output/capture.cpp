@@ -14,8 +14,8 @@ namespace {
 
 constexpr std::chrono::milliseconds kTick(50);
 
-// A rank whose output ends on a terminal writes to one, so it keeps its colours, its width and its
-// line buffering. Raw, so that bytes pass unchanged. Returns the end to read, and then the other.
+// If a rank's output goes to a terminal, the rank gets a pseudo-terminal, to keep its colours,
+// width and line buffering. Raw mode passes bytes unchanged. Returns {read end, write end}.
 std::array<int, 2> open_pipe_or_pty(bool like_terminal, int terminal) {
   std::array<int, 2> ends{};
   termios raw{};
@@ -66,7 +66,7 @@ void Capture::pump() {
   if (blocked_) {
     output_.when_room(again);
   } else if (read_once()) {
-    post(reader_.get_executor(), again);  // Behind the other streams and the supervisor.
+    post(reader_.get_executor(), again);  // Lets other streams and the supervisor run first.
   } else if (reader_.is_open()) {
     reader_.async_wait(boost::asio::posix::stream_descriptor::wait_read,
                        [again](const boost::system::error_code& /*closed*/) { again(); });
@@ -95,8 +95,8 @@ bool Capture::read_once() {
 }
 
 void Capture::drain() {
-  // A pipe holds one read's worth, and a terminal hands its own over in small parts. A child of the
-  // rank may be writing still, so there has to be a limit.
+  // One read empties a pipe, but a terminal delivers its buffer in small parts. A child of the rank
+  // may still be writing, so the number of reads needs a limit.
   const int reads = route_.to_console && output_.is_terminal(channel_) ? 64 : 16;
   for (int done = 0; done < reads && reader_.is_open() && read_once();) ++done;
 }
@@ -127,7 +127,7 @@ void Capture::arm_tick() {
   tick_.expires_after(kTick);
   tick_.async_wait([self = shared_from_this()](const boost::system::error_code& /*never*/) {
     self->ticking_ = false;
-    // While we do not read, the rest of the line may be waiting in the pipe.
+    // While reading is blocked, the rest of the line may be waiting in the pipe.
     if (!self->console_lines_ || self->blocked_) return;
     self->console_lines_->tick(self->show_any_line_);
     self->arm_tick();

@@ -10,18 +10,18 @@
 
 namespace ddplaunch {
 
-// Carries one stream of one rank along its route. While that is full it stops reading, which in
-// time blocks the rank, as a full pipe should.
+// Copies one output stream of one rank to its Route. While a destination is full, it stops reading.
+// The rank then blocks, as it would on any full pipe.
 class Capture : public std::enable_shared_from_this<Capture> {
  public:
-  // With `alone`, no other rank can cut into a line. Throws std::system_error.
+  // `alone` means that no other rank can interrupt a line. Throws std::system_error.
   Capture(boost::asio::io_context& io, Output& output, Channel channel, Route route, bool alone);
 
   // Returns the end for the rank to write to.
   FileDescriptor start();
-  // Takes all that the rank has written so far, whether or not there is room.
+  // Reads all that the rank has written so far, even if a destination is full.
   void drain();
-  // The same, and then closes the stream.
+  // Drains the stream, and then closes it.
   void finish();
 
   bool is_blocked() const { return blocked_; }

@@ -27,7 +27,7 @@ class History {
     }
   }
 
-  // What is left of the bytes from `position` on. If some have gone, it starts at a whole line.
+  // The bytes from `position` on that are still kept. If some are lost, starts at a whole line.
   std::string since(std::uint64_t position) const {
     const std::uint64_t first = std::max(position, begin());
     std::string text = bytes_.substr(first % capacity_, end_ - first);

@@ -5,7 +5,7 @@
 namespace ddplaunch {
 namespace {
 
-// After a carriage return too, or a bar would overwrite it.
+// Adds the prefix after a carriage return too, or a progress bar would overwrite it.
 std::string with_prefix(std::string_view text, const std::string& prefix, bool at_line_start) {
   std::string result;
   for (const char byte : text) {
@@ -72,7 +72,7 @@ bool LineStream::has_unshown(bool any_line) const {
 void LineStream::tick(bool any_line) {
   if (!has_unshown(any_line) || !std::exchange(seen_by_tick_, true)) return;
   show(unfinished_);
-  // Only a bar's latest state is worth showing again.
+  // Only the latest state of a progress bar is worth showing again.
   if (const auto start = unfinished_.rfind('\r'); start != std::string::npos) {
     unfinished_.erase(0, start);
   }

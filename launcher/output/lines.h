@@ -16,9 +16,9 @@ class Screen {
 
   // Whether the last line is `writer`'s, and unfinished.
   bool is_open_for(const void* writer) const { return open_for_ == writer; }
-  // First ends a line that another writer has left unfinished.
+  // Writes `text`, after ending any line that another writer has left unfinished.
   void put(const void* writer, std::string_view text);
-  // The writer is gone, and its address may come to mean another.
+  // Call when `writer` is destroyed, since a new writer may get the same address.
   void forget(const void* writer);
 
  private:
@@ -35,15 +35,15 @@ class LineStream {
   LineStream(Screen& screen, std::string prefix) : screen_(screen), prefix_(std::move(prefix)) {}
   LineStream(const LineStream&) = delete;
   LineStream& operator=(const LineStream&) = delete;
-  // Passes on a last line that has no end.
+  // Passes on a last line that has no newline.
   ~LineStream();
 
   void feed(std::string_view bytes);
 
   // Whether tick() has anything to show. Only a progress bar counts, unless `any_line`.
   bool has_unshown(bool any_line) const;
-  // Shows an unfinished line that was already there at the last tick. If another stream then cuts
-  // in, the line is later shown again, whole.
+  // Shows an unfinished line that was already there at the last tick. If another stream then
+  // interrupts the line, the whole line is shown again later.
   void tick(bool any_line);
 
  private:
@@ -52,7 +52,7 @@ class LineStream {
   Screen& screen_;
   std::string prefix_;
   std::string unfinished_;
-  std::size_t shown_ = 0;  // How much of it the screen has had.
+  std::size_t shown_ = 0;  // How many bytes of `unfinished_` are on the screen.
   bool is_bar_ = false;
   bool seen_by_tick_ = false;
 };

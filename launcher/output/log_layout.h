@@ -21,19 +21,19 @@ struct Route {
 // torchrun's files: LOG_DIR/RUN_ID_RANDOM/attempt_N/RANK/{stdout.log,stderr.log,error.json}.
 class LogLayout {
  public:
-  // Creates the run's folder, or throws a usage Error. If no logs are to be kept, error files and
-  // events go into `scratch`, unless that is empty.
+  // Creates the run's folder, or throws a usage Error. If logs are not kept, error files and events
+  // go into `scratch`, unless that path is empty.
   LogLayout(LogOptions options, const std::string& run_id, std::string role,
             std::filesystem::path scratch);
 
   // The run's folder, if it outlives the job.
   const std::optional<std::filesystem::path>& kept_directory() const { return kept_; }
 
-  // These are empty if there is no folder for them.
+  // Both paths are empty if there is no folder for them.
   std::filesystem::path events_file() const;
   std::filesystem::path create_error_file_path(int attempt, int rank) const;
 
-  // Files and flags go by the local rank.
+  // File names and flags use the local rank.
   Route route(int attempt, int local_rank, int rank, Channel channel) const;
 
  private:

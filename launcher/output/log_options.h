@@ -38,7 +38,7 @@ struct LogOptions {
 StreamChoice parse_stream_choice(std::string_view text, std::string_view source);
 ProgressMode parse_progress_mode(std::string_view text, std::string_view source);
 std::set<int> parse_rank_list(std::string_view text, std::string_view source);
-// Texts between commas. Two commas stand for one that is part of a text.
+// Splits at commas. Two commas in a row stand for a comma inside a filter.
 std::vector<std::string> parse_filters(std::string_view text, std::string_view source);
 
 }  // namespace ddplaunch

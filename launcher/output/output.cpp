@@ -12,7 +12,7 @@
 namespace ddplaunch {
 namespace {
 
-// Two threads that wrote to one pipe or terminal would tear each other's lines.
+// Two threads that write to one pipe or terminal would mix their lines.
 bool stdout_is_stderr() {
   struct stat out{};
   struct stat err{};
@@ -20,8 +20,8 @@ bool stdout_is_stderr() {
          out.st_dev == err.st_dev && out.st_ino == err.st_ino;
 }
 
-// Some terminals fold the footer when their window shrinks. The cursor therefore waits at its
-// start, and erases all from there on.
+// Some terminals wrap the footer when their window shrinks. The cursor therefore stays at the start
+// of the footer, and everything after the cursor is erased.
 constexpr const char* kEraseFooter = "\r\x1b[J";
 std::string unwrapped(const std::string& line) { return "\x1b[?7l" + line + "\x1b[?7h\r"; }
 

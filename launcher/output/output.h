@@ -31,22 +31,22 @@ class Output {
   // The console's latest text.
   const History& history() const { return history_; }
 
-  // A message of our own, for stderr.
+  // Write the launcher's own messages to stderr. print_notice() adds the prefix "ddplaunch: ".
   void print(std::string_view lines);
   void print_notice(std::string_view text);
 
-  // Keeps a line below all else on stderr's terminal, outside the history. Empty takes it away.
+  // Keeps `line` at the bottom of stderr's terminal, outside the history. An empty line removes it.
   void set_footer(const std::string& line) { consoles_[kStderr]->set_footer(line); }
-  // For when the terminal has gone to another program, whose text must not be erased.
+  // Forgets the footer without erasing it, because another program now uses the terminal.
   void abandon_footer() { consoles_[kStderr]->footer.clear(); }
 
-  // Opens it for appending. Null, after a warning, if it cannot be.
+  // Opens a file for appending. On failure, warns and returns null.
   std::shared_ptr<OutputFile> open(const std::filesystem::path& path);
   void write(const std::shared_ptr<OutputFile>& file, std::string_view bytes);
 
   bool is_console_full(Channel channel) { return consoles_.at(channel)->writer.is_full(); }
   bool are_files_full() { return files_.is_full(); }
-  // Calls `retry` when one of those two may have become false.
+  // Calls `retry` when a full console or the files may have room again.
   void when_room(std::function<void()> retry) { waiting_.push_back(std::move(retry)); }
   void when_written(std::function<void()> done);
 
@@ -62,7 +62,7 @@ class Output {
     Writer writer;
     Screen screen;
     std::string footer;
-    bool is_in_mid_line = false;  // The footer then waits, as for a rank's own bar or prompt.
+    bool is_in_mid_line = false;  // Delays the footer, as during a rank's own bar or prompt.
   };
 
   bool is_written();

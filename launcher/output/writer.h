@@ -13,10 +13,10 @@ namespace ddplaunch {
 struct OutputFile {
   FileDescriptor descriptor;
   std::string name;
-  bool failed = false;  // Only for the writer's thread, which then drops all that follows.
+  bool failed = false;  // Only the writer's thread uses this. It then drops later writes.
 };
 
-// Writes on a thread of its own, so that a slow reader or disk never holds up the supervisor.
+// Writes on its own thread, so that a slow reader or disk never blocks the supervisor.
 class Writer {
  public:
   // Beyond this, is_full() asks callers to stop.
@@ -27,7 +27,7 @@ class Writer {
     int error_number;
   };
 
-  // Adds to the eventfd `bell` when there is a fault, and as asked below.
+  // Signals the eventfd `wakeup` after a write error, and for is_full() and is_done().
   explicit Writer(std::shared_ptr<const FileDescriptor> wakeup);
   Writer(const Writer&) = delete;
   Writer& operator=(const Writer&) = delete;
@@ -36,7 +36,7 @@ class Writer {
 
   void write(const std::shared_ptr<OutputFile>& file, std::string_view bytes);
 
-  // If either gives the answer that makes a caller wait, the bell rings when that may have changed.
+  // After is_full() is true or is_done() is false, `wakeup` is signalled when that may change.
   bool is_full();
   bool is_done();
 

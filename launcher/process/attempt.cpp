@@ -25,7 +25,7 @@ Error start_error(int rank, const Program& program, const std::error_code& error
                rank, error.message());
 }
 
-// What c10d, Gloo and NCCL say when it is another rank that has gone or is stuck.
+// Looks for the messages that c10d, Gloo and NCCL print when another rank is gone or stuck.
 bool mentions_lost_peer(std::string_view text) {
   static constexpr std::array kPhrases{
       "gloo/transport/", "Connection closed by peer", "DistNetworkError",          "DistStoreError",
@@ -41,8 +41,8 @@ Attempt::Attempt(const Config& config, const proto::Start& start, FileDescriptor
       start_(start),
       status_table_(proto::StatusTable::create(config.job.plan.ranks)) {
   const JobSpec& job = config.job;
-  // Since a trainer adopts the socket, no other process can take the port first, and early ranks
-  // queue on it and need not retry. Any other program binds the port for itself.
+  // A trainer inherits the listening socket, so no other process can take the port first, and early
+  // ranks queue on it without retrying. Any other program binds the port itself.
   if (!job.program.is_trainer) store = {};
   for (int local_rank = 0; local_rank < job.plan.ranks; ++local_rank) {
     try {
@@ -62,7 +62,7 @@ void Attempt::start_rank(int local_rank, const FileDescriptor& store) {
              .variables = rank_variables(job, local_rank, start_, started.error_file),
              .cpus = job.plan.placements.at(static_cast<std::size_t>(local_rank)).cpus};
   what.variables.insert(job.environment.begin(), job.environment.end());
-  what.variables.erase(kSecretVariable);  // Programs print their variables.
+  what.variables.erase(kSecretVariable);  // Programs often print their environment.
 
   std::array<FileDescriptor, 2> outputs;
   for (const Channel channel : {kStdout, kStderr}) {
@@ -125,7 +125,7 @@ RankExited Attempt::note_exit(int rank, int wait_status) {
   exit.stderr_tail = ended.captures[kStderr]->tail();
   if (!config_.job.program.is_trainer) {
     exit.report = proto::read_error_file(ended.error_file);
-    // The traceback of an earlier exception, which this one was raised in, may say it too.
+    // Search the stack too: the phrase may be in an earlier exception that led to this one.
     exit.lost_a_peer = mentions_lost_peer(exit.report ? exit.report->stack + exit.report->message
                                                       : exit.stderr_tail);
     return exit;
@@ -154,7 +154,7 @@ void Attempt::finish() {
   }
 }
 
-// The ids in live_ are those of children that we have not reaped, so none can name a stranger.
+// The pids in live_ are children that we have not reaped, so no unrelated process can have them.
 void Attempt::ask_to_stop(const proto::Signal& signal) const {
   for (const auto& [pid, rank] : live_) {
     status_table_.set_stop_order(local_rank_of(rank), signal.order);
@@ -171,7 +171,7 @@ void Attempt::notify(int signal) const {
 }
 
 void Attempt::request_stack(int rank) const {
-  take_stack(rank);  // One that came too late for an earlier request.
+  take_stack(rank);  // Discards a stack that came too late for an earlier request.
   const Rank& asked = at(rank);
   if (live_.contains(asked.pid) && config_.job.program.is_trainer) {
     syscall(SYS_tgkill, asked.pid, asked.pid, proto::kStackSignal);

@@ -16,8 +16,8 @@
 
 namespace ddplaunch {
 
-// This node's processes, from one start of the job until the last has ended. Ranks are numbered
-// across the job.
+// This node's processes, from one start of the job until the last of them has ended. Parameters
+// named `rank` are global ranks.
 class Attempt {
  public:
   struct Config {
@@ -28,25 +28,25 @@ class Attempt {
     Output& output;
   };
 
-  // Starts them. A trainer's rank 0 adopts `store`. Throws Error if it cannot.
+  // Starts the ranks, or throws Error. A trainer's rank 0 inherits the socket `store`.
   Attempt(const Config& config, const proto::Start& start, FileDescriptor store);
 
   int number() const { return start_.attempt; }
   const proto::StatusTable& status_table() const { return status_table_; }
-  // Nothing for a process that is no live rank.
+  // Nothing if `pid` is not a live rank.
   std::optional<int> rank_of(pid_t pid) const;
 
   // For a rank that has just been reaped, with what wait() gave.
   RankExited note_exit(int rank, int wait_status);
   void note_stopped(int rank, bool stopped);
-  // Once all descendants have been ended. Passes on the last of the output.
+  // Call after all descendants have ended. Passes on the remaining output.
   void finish();
 
-  // The first reaches each rank's children too, and wakes those that are stopped.
+  // ask_to_stop() also signals each rank's children, and continues ranks that are stopped.
   void ask_to_stop(const proto::Signal& signal) const;
   void notify(int signal) const;
 
-  // The ranks agree among themselves, so one is asked. Returns the request's number.
+  // Asks only one rank, since the ranks agree among themselves. Returns the request's number.
   std::uint64_t request_save() const { return status_table_.request_save(0); }
   proto::CheckpointStatus checkpoint_status() const { return status_table_.checkpoint_status(0); }
 

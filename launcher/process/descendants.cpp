@@ -13,7 +13,7 @@ namespace {
 
 constexpr std::chrono::seconds kDescendantKillTimeout(5);
 
-// The kernel's own word, where /proc may be stale or another namespace's.
+// Asks the kernel directly, because /proc may be stale or belong to another namespace.
 bool has_child(idtype_t type, pid_t pid) {
   siginfo_t state{};
   return waitid(type, static_cast<id_t>(pid), &state, WEXITED | WNOHANG | WNOWAIT) == 0;
@@ -55,7 +55,8 @@ void end_descendants(std::chrono::milliseconds grace, const std::set<pid_t>& spa
     for (const pid_t child : children) {
       if (waitpid(child, nullptr, WNOHANG) != 0) continue;
       any_lives = true;
-      // All of a session descends from its leader, so its group need not wait for a slow death.
+      // A session holds only descendants of its leader, so it is safe to kill the leader's group
+      // now, without waiting for the leader to die.
       if (Clock::now() >= kill_time) kill(getsid(child) == child ? -child : child, SIGKILL);
     }
     if (any_lives) await_a_child();

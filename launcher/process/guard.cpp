@@ -21,7 +21,7 @@ bool is_ignored(int signal) {
 }
 
 [[noreturn]] void become_daemon(const std::function<int(FrontLink)>& daemon, FrontLink link) {
-  // With a session and a name of its own, it outlives a kill of the front's group or of its name.
+  // With its own session and name, the daemon survives a kill of the front by group or by name.
   setsid();
   prctl(PR_SET_NAME, "ddp-supervisor");
   become_subreaper();
@@ -56,11 +56,11 @@ int run_guarded(const std::set<int>& signals, const std::function<int(FrontLink)
   sigset_t awaited{};
   sigemptyset(&awaited);
   for (const int signal : link.signals) sigaddset(&awaited, signal);
-  // With the last two blocked, a write that cannot be done fails, and does not kill.
+  // With SIGPIPE and SIGXFSZ blocked, a failing write returns an error instead of killing us.
   for (const int signal : {SIGCHLD, SIGPIPE, SIGXFSZ}) sigaddset(&awaited, signal);
   sigprocmask(SIG_BLOCK, &awaited, &link.ranks_mask);
 
-  // After `tensorboard & exec ddplaunch`, we have children that are none of the job's.
+  // After `tensorboard & exec ddplaunch`, we have children that do not belong to the job.
   const std::set<pid_t> unrelated_children = own_children();
   become_subreaper();
   std::array<int, 2> ends{-1, -1};

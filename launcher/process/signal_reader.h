@@ -10,7 +10,7 @@
 
 namespace ddplaunch {
 
-// Turns the daemon's signals, and those that the front passes on, into calls.
+// Turns the daemon's own signals, and those that the front forwards, into callbacks.
 class SignalReader {
  public:
   struct Listeners {

@@ -21,8 +21,9 @@ namespace {
 namespace process = boost::process::v2;
 using boost::system::error_code;
 
-// Boost would close them one at a time, which at two for each earlier rank makes a start quadratic,
-// and to list them it needs a free one below the rank's limit. An old kernel gets only that one.
+// Boost would close descriptors one by one. Each earlier rank adds two, so a start would take
+// quadratic time. Boost also needs a free descriptor below the rank's limit to list them. Without
+// close_range, this closes only the first descriptor of each range, which frees one for Boost.
 void close_all_but(std::vector<int>& kept) {
   constexpr long kCloseRange = 436;  // Too new for the headers of some toolchains.
   std::ranges::sort(kept);
@@ -59,13 +60,13 @@ struct ChildSetup {
               setrlimit(RLIMIT_NOFILE, &inherited.open_files) == 0 && bind_to_cpus();
     for (const int fd : what.inherited_fds) ok = ok && fcntl(fd, F_SETFD, 0) == 0;
     close_all_but(launcher.fd_whitelist);
-    // A launcher that died before the request above will never trigger it.
+    // If the launcher died before PR_SET_PDEATHSIG was set, that signal will never come.
     if (getppid() != launcher_pid) _exit(kExitLauncherFailed);
     return ok ? error_code() : error_code(errno, boost::system::system_category());
   }
 
   bool bind_to_cpus() const {
-    std::array<cpu_set_t, 8> set{};  // One holds only 1024.
+    std::array<cpu_set_t, 8> set{};  // One set holds only 1024 CPUs.
     for (const int cpu : what.cpus) CPU_SET_S(cpu, sizeof set, set.data());
     return what.cpus.empty() || sched_setaffinity(0, sizeof set, set.data()) == 0;
   }
@@ -74,7 +75,7 @@ struct ChildSetup {
 }  // namespace
 
 pid_t spawn(const Spawn& what, const InheritedState& inherited) {
-  // Not the daemon's own context: Asio has every child register all of its descriptors anew.
+  // Not the daemon's io_context: after a fork, Asio registers all of a context's descriptors again.
   static boost::asio::io_context idle;
   const ChildSetup setup{what, inherited};
   try {

@@ -11,7 +11,7 @@
 
 namespace ddplaunch {
 
-// What the daemon has changed for itself, as the ranks are to find it.
+// The original values of what the daemon has changed for itself. The ranks get these back.
 struct InheritedState {
   sigset_t blocked_signals{};
   rlimit open_files{};

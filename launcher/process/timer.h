@@ -8,7 +8,7 @@
 
 namespace ddplaunch {
 
-// Unlike Asio's own, this never calls back once cancelled, even if it had already expired.
+// Unlike Asio's timer, this one never calls back after cancel(), even if it had already expired.
 class Timer {
  public:
   explicit Timer(boost::asio::io_context& io) : timer_(io) {}

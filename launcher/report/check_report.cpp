@@ -67,7 +67,7 @@ CheckReport build_check_report(const proto::Ending& ending) {
     mark_checks(report, report.checks.size());
     return report;
   }
-  // A rank can also crash on its way out, after its last report.
+  // A rank can also crash while it exits, after its last report.
   const std::size_t failed =
       std::min(culprit ? passed.at(static_cast<std::size_t>(*culprit)) : *furthest_behind,
                report.checks.size() - 1);

@@ -30,7 +30,7 @@ struct CheckReport {
   };
 
   int world_size = 0;
-  std::vector<Rank> ranks;  // Those that came far enough to describe themselves.
+  std::vector<Rank> ranks;  // The ranks that came far enough to send their DeviceInfo.
   std::vector<Check> checks;
   std::vector<proto::AllReduceTime> all_reduce;  // Of the slowest rank.
   std::optional<Failure> failure;

@@ -12,7 +12,7 @@
 namespace ddplaunch {
 namespace {
 
-// As a shell would need it. It is only ever shown.
+// Quotes a word for a shell. The result is only displayed, never executed.
 std::string shell_quoted(const std::string& word) {
   const auto is_plain = [](unsigned char c) {
     return std::isalnum(c) != 0 ||

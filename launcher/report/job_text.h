@@ -16,7 +16,7 @@ std::string describe_plan(const JobSpec& job);
 
 // A line for each job.
 std::string list_jobs(const std::vector<proto::JobStatus>& jobs);
-// The same for one, and then a line for each rank, or how it ended.
+// The line for one job, followed by a line for each rank and by how the job ended.
 std::string describe_job(const proto::JobStatus& job);
 
 }  // namespace ddplaunch

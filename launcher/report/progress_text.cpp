@@ -53,7 +53,7 @@ std::string bar_text(double fraction, int columns, bool has_colour) {
                      has_colour ? "\x1b[0m" : "", std::string(room - done, ' '));
 }
 
-// fmt counts wide characters twice when it pads, and padding is the only way to ask it.
+// The display width. fmt counts a wide character as two columns, but shows that only by padding.
 int columns_of(const std::string& text) {
   const std::size_t ample = 2 * text.size();
   return static_cast<int>(ample + text.size() - fmt::formatted_size("{:{}}", text, ample));
@@ -96,7 +96,7 @@ std::string live_progress(const proto::TrainingProgress& progress, std::string_v
   const bool has_bar = progress.fraction && !fit(std::string(kNarrowestBar, '=')).empty();
   for (std::string& metric : named | std::views::drop(1)) metric = fit(metric);
   const std::string step = progress.epoch ? fit(step_text) : "";
-  // In strides, so that it does not twitch as the numbers beside it change in length.
+  // The bar's width changes in steps of 10, so it stays still as the numbers change in length.
   const std::string bar =
       has_bar ? bar_text(progress.fraction.value_or(0),
                          std::min(kWidestBar, kNarrowestBar + room / 10 * 10), terminal.has_colour)

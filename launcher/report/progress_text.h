@@ -15,7 +15,7 @@ struct Terminal {
   bool has_colour = false;
 };
 
-// As much as fits, the most useful parts first. `metrics` has a line for each.
+// As much as fits on one line, the most useful parts first. `metrics` has one metric on each line.
 std::string live_progress(const proto::TrainingProgress& progress, std::string_view metrics,
                           const Terminal& terminal);
 

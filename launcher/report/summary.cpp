@@ -36,7 +36,7 @@ std::string section(std::string_view heading, const std::string& text, std::size
   std::istringstream rest(text);
   for (std::string line; std::getline(rest, line);) {
     boost::trim_right(line);
-    line.erase(0, line.rfind('\r') + 1);  // What a terminal would have left of a progress bar.
+    line.erase(0, line.rfind('\r') + 1);  // Keeps only the last state of a progress bar.
     // LibTorch prints its own frames after an error, and would push the error out of sight.
     if (!line.empty() && !line.starts_with("frame #")) lines.push_back(std::move(line));
   }
@@ -83,7 +83,7 @@ const RankExited* exit_of(const Outcome& outcome, int rank) {
   return found == outcome.exits.end() ? nullptr : &*found;
 }
 
-// For a rank that is at fault, though it is another that has failed.
+// For the case where `culprit` is at fault, but it is `reporter` that has failed.
 std::string how_it_was_noticed(const Outcome& outcome, int culprit, const RankExited& reporter) {
   const RankExited* own = exit_of(outcome, culprit);
   const char* fault = reporter.lost_a_peer ? "did not answer" : "is at odds with the others";
@@ -116,7 +116,7 @@ std::string describe_other_ranks(const Outcome& outcome, int culprit) {
 }
 
 std::string evidence(const RankExited& exit) {
-  // What the user has got wrong has been said, and needs nothing beside it.
+  // For a user's mistake, the error message is enough.
   if (exit.report && (exit.report->permanent || exit.code == kExitUsage)) return {};
   const std::string& stack = exit.report ? exit.report->stack : exit.crash_stack;
   // Python prints the stack that it also puts in its error file.
@@ -126,8 +126,8 @@ std::string evidence(const RankExited& exit) {
                  kTailLines);
 }
 
-// On one node the ranks catch this themselves. Across nodes it ends as a hang or a broken
-// connection.
+// On one node, the ranks detect different collective calls themselves. Across nodes, the mismatch
+// ends as a hang or a broken connection.
 std::string calls_that_differ(const Outcome& outcome) {
   std::map<std::uint64_t, const RankExited*> first_at_call;
   for (const RankExited& exit : outcome.exits) {

@@ -6,9 +6,9 @@
 namespace ddplaunch {
 namespace {
 
-// A stopped rank is to blame wherever it is. Of two that have reached the same calls, the one that
-// is not in a collective is not waiting for the other. Where the GPU is behind, it does not matter
-// what the host is doing.
+// Sorts the most suspect rank first. A stopped rank is always to blame. Of two ranks at the same
+// call, the one outside the collective is not waiting for the other. If a rank's GPU is behind,
+// what its host is doing does not matter.
 auto position(const RankState& state) {
   const proto::Progress& progress = state.progress;
   return std::tuple(!state.stopped, progress.calls_reached(),

@@ -14,7 +14,7 @@ namespace ddplaunch {
 struct RankState {
   int rank = 0;
   proto::Progress progress{};
-  bool stopped = false;  // By SIGSTOP or its like.
+  bool stopped = false;  // By SIGSTOP or a similar signal.
 };
 
 // The ranks that the others wait for.
@@ -22,23 +22,23 @@ struct Hang {
   std::vector<RankState> stuck_ranks;
   bool others_are_ahead = true;  // False if no rank is behind any other.
   std::chrono::milliseconds timeout{};
-  std::string stack{};             // Of the first laggard.
-  bool output_is_blocked = false;  // For the first laggard.
+  std::string stack{};             // Of the first stuck rank.
+  bool output_is_blocked = false;  // For the first stuck rank.
 };
 
 Hang find_stuck_ranks(std::vector<RankState> live_ranks);
 
-// A live rank that has not come as far as that many collectives.
+// A live rank that is stopped, or has reached fewer than `calls` collectives.
 std::optional<int> find_behind(std::vector<RankState> live_ranks, std::uint64_t calls);
 
-// Turns looks at a job's progress into a verdict. It counts looks and not time, so that a job which
-// a scheduler has suspended, launcher and all, does not hang on waking.
+// Decides from periodic polls whether a job hangs. It counts polls, not time, so that a job does
+// not look hung after a scheduler has suspended it together with its launcher.
 class StallCounter {
  public:
   static constexpr int kPollsPerTimeout = 4;
 
-  // `progress` is anything that changes when the job moves, or nothing if it cannot be hanging.
-  // True once it has been the same for a whole timeout.
+  // `progress` is any value that changes when the job advances, or nothing if no hang is possible.
+  // Returns true once the value has not changed for a whole timeout.
   bool update(std::optional<std::uint64_t> progress);
 
  private:

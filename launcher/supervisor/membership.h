@@ -10,17 +10,17 @@
 
 namespace ddplaunch {
 
-// The launchers that have joined, by the numbers that they got on arrival. The leader's own is 0.
+// The launchers that have joined, numbered in order of arrival. The leader's own launcher is 0.
 class Membership {
  public:
   struct Member {
     proto::Join join;
-    std::optional<proto::Start> assignment{};  // In the latest attempt.
+    std::optional<proto::Start> assignment{};  // The node's ranks in the latest attempt.
   };
 
   Membership(ClusterOptions options, proto::Join own);
 
-  // Why a launcher cannot be one of this job's.
+  // Why a launcher cannot join this job. Nothing if it can.
   std::optional<std::string> reason_to_refuse(const proto::Join& join) const;
   int add(proto::Join join);
   void remove(int member) { members_.erase(member); }
@@ -31,14 +31,14 @@ class Membership {
   // As in "2 of 4 nodes have joined. Missing: nodes 1, 3."
   std::string describe_missing_nodes() const;
 
-  // Numbers the nodes and their ranks anew, and returns the world's size.
+  // Assigns new node ranks and global ranks, and returns the world size.
   int assign_ranks(int attempt, std::uint16_t store_port);
   std::string host_of(int rank) const;
 
  private:
   ClusterOptions options_;
   std::map<int, Member> members_;
-  std::map<int, std::string> hosts_by_first_rank_;  // It still has those of nodes that are lost.
+  std::map<int, std::string> hosts_by_first_rank_;  // Includes nodes that have been lost.
   int arrivals_ = 0;
 };
 

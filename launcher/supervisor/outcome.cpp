@@ -37,7 +37,7 @@ std::optional<int> Outcome::root_cause() const {
   if (blamed->report && blamed->report->culprit) return blamed->report->culprit;
   if (blamed->lost_a_peer) {
     for (const RankExited& exit : exits) {
-      if (!exit.failed() && !exit.after_our_signal) return exit.rank;  // It left too soon.
+      if (!exit.failed() && !exit.after_our_signal) return exit.rank;  // Exited too early.
     }
   }
   return blamed->rank;

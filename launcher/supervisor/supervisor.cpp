@@ -8,7 +8,7 @@ namespace {
 
 // Python closes its connections well before it exits, and our signal would hide its exit code.
 constexpr std::chrono::milliseconds kRootCauseTimeout = std::chrono::seconds(3);
-// A process that is stuck in a driver outlives even SIGKILL.
+// A process that is stuck in a driver survives even SIGKILL.
 constexpr std::chrono::seconds kRankKillTimeout(10);
 
 }  // namespace
@@ -105,7 +105,7 @@ std::vector<Action> Supervisor::on(const FoundBehind& found) {
 
 std::vector<Action> Supervisor::on(const NodeLost& lost) {
   const bool had_work = std::erase_if(live_, [&](int rank) { return lost.has(rank); }) > 0;
-  // A dying node's ranks may go before it does, and the others' connections break sooner still.
+  // A dying node's ranks may exit before the node is lost, and other ranks may fail even sooner.
   const auto& blamed = outcome_.blamed;
   const bool explains =
       blamed ? blamed->lost_a_peer || (lost.has(blamed->rank) && blamed->signal == SIGKILL)
@@ -122,7 +122,7 @@ std::vector<Action> Supervisor::on(const NodeArrived& arrived) {
     has_asked_to_regroup_ = true;
     return {AskToRegroup{}};
   }
-  has_signalled_to_regroup_ = true;  // As torchrun does, since another program has no steps.
+  has_signalled_to_regroup_ = true;  // As torchrun does: only a trainer has steps to stop at.
   return signal_ranks(SIGTERM, policy_.stop_grace);
 }
 
@@ -132,7 +132,7 @@ bool Supervisor::is_regrouping() const {
 }
 
 std::vector<Action> Supervisor::signal_ranks(int signal, std::chrono::milliseconds grace) {
-  // A second one could break into the handler that is saving the rank's work.
+  // Send each signal once. A repeat could interrupt the handler that is saving the rank's work.
   if (phase_ == Phase::kKilling || !signals_sent_.insert(signal).second) return {};
   if (signal == SIGKILL) {
     phase_ = Phase::kKilling;

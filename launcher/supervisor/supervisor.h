@@ -21,12 +21,12 @@ struct Policy {
 
 using proto::StopRequested;
 struct TimerExpired {};
-// `culprit` had not come to the collective in which `witness` gave up.
+// `culprit` had not reached the collective in which `reporter` failed.
 struct FoundBehind {
   int reporter = 0;
   int culprit = 0;
 };
-// One is waiting to be taken in.
+// A new node wants to join the running job.
 struct NodeArrived {
   bool ranks_are_trainers = false;
 };
@@ -37,18 +37,19 @@ struct SignalRanks {
   int signal = 0;
   bool operator==(const SignalRanks&) const = default;
 };
-// Has trainers save and exit at their next step, and leaves them running if they cannot.
+// Asks trainers to save and exit at their next step, so that a new node can join. Trainers that
+// cannot save keep running.
 struct AskToRegroup {
   bool operator==(const AskToRegroup&) const = default;
 };
-// It replaces any timer that is running.
+// Replaces any timer that is running.
 struct StartTimer {
   std::chrono::milliseconds duration{};
   bool operator==(const StartTimer&) const = default;
 };
-// These two end an attempt and its timer. outcome() stays that attempt's until the next event.
+// Restart and Finish end an attempt and its timer. outcome() stays valid until the next event.
 struct Restart {
-  bool is_membership_change = false;  // That is not one of Policy::max_restarts.
+  bool is_membership_change = false;  // Such a restart does not count toward max_restarts.
   bool operator==(const Restart&) const = default;
 };
 struct Finish {
@@ -62,7 +63,7 @@ class Supervisor {
 
   std::vector<Action> handle(const Event& event);
 
-  // Before an attempt's first event.
+  // Call before an attempt's first event.
   void set_ranks(int ranks);
 
   int restarts() const { return restarts_; }
@@ -71,7 +72,7 @@ class Supervisor {
  private:
   enum class Phase : std::uint8_t {
     kRunning,
-    kAwaitingCause,  // A rank has lost a peer, whose own end will say more.
+    kAwaitingCause,  // A rank has lost a peer. Wait for that peer's exit, which shows the cause.
     kStopping,
     kKilling,
     kRestarted,
