@@ -1,7 +1,6 @@
 add_library(ddplaunch_common STATIC
   cores.cpp
   debugger.cpp
-  disk_file.cpp
   environment.cpp
   files.cpp
   log.cpp

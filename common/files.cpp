@@ -1,9 +1,26 @@
 #include "common/files.h"
 
+#include <fcntl.h>
+#include <sys/stat.h>
+
 #include <algorithm>
 #include <fstream>
+#include <utility>
+
+#include "common/error.h"
 
 namespace ddplaunch {
+namespace {
+
+Error write_error(const std::filesystem::path& path) {
+  return Error("cannot write {}: {}.", path.string(), errno_text());
+}
+
+Error read_error(const std::filesystem::path& path) {
+  return Error("cannot read {}: {}.", path.string(), errno_text());
+}
+
+}  // namespace
 
 bool write_by_rename(const std::filesystem::path& path, std::string_view content) {
   const std::filesystem::path staging = path.string() + ".part";
@@ -20,6 +37,61 @@ std::string read_start_of(const std::filesystem::path& path, std::size_t max_byt
   std::string content(std::min(size, max_bytes), '\0');
   std::ifstream(path, std::ios::binary).read(content.data(), std::ssize(content));
   return content;
+}
+
+DiskFile::DiskFile(std::filesystem::path path, FileDescriptor fd, std::uint64_t size)
+    : path_(std::move(path)), fd_(std::move(fd)), size_(size) {}
+
+DiskFile DiskFile::open(const std::filesystem::path& path) {
+  // Without O_NONBLOCK, opening a named pipe would block.
+  FileDescriptor fd(::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+  struct stat info{};
+  if (!fd || fstat(fd.get(), &info) != 0) throw read_error(path);
+  if (!S_ISREG(info.st_mode)) throw Error("{} is not a regular file.", path.string());
+  return {path, std::move(fd), static_cast<std::uint64_t>(info.st_size)};
+}
+
+DiskFile DiskFile::create(const std::filesystem::path& path) {
+  FileDescriptor fd(::open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
+  if (!fd) throw write_error(path);
+  return {path, std::move(fd), 0};
+}
+
+void DiskFile::read_at(std::uint64_t offset, std::span<char> into) const {
+  while (!into.empty()) {
+    const ssize_t bytes = pread(fd_.get(), into.data(), into.size(), static_cast<off_t>(offset));
+    if (bytes == 0) throw Error("{} is cut short after {} bytes.", path_.string(), size_);
+    if (bytes < 0 && errno != EINTR) throw read_error(path_);
+    if (bytes < 0) continue;
+    offset += static_cast<std::uint64_t>(bytes);
+    into = into.subspan(static_cast<std::size_t>(bytes));
+  }
+}
+
+std::string DiskFile::read_at(std::uint64_t offset, std::size_t bytes) const {
+  std::string content(bytes, '\0');
+  read_at(offset, content);
+  return content;
+}
+
+void DiskFile::append(std::string_view bytes) {
+  while (!bytes.empty()) {
+    const ssize_t written = write(fd_.get(), bytes.data(), bytes.size());
+    if (written < 0 && errno != EINTR) throw write_error(path_);
+    if (written < 0) continue;
+    size_ += static_cast<std::uint64_t>(written);
+    bytes.remove_prefix(static_cast<std::size_t>(written));
+  }
+}
+
+void DiskFile::sync() const {
+  if (fsync(fd_.get()) != 0) throw write_error(path_);
+}
+
+void sync_directory(const std::filesystem::path& path) {
+  const FileDescriptor fd(open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  // Some network file systems do not support fsync on a directory, and return EINVAL.
+  if (!fd || (fsync(fd.get()) != 0 && errno != EINVAL)) throw write_error(path);
 }
 
 }  // namespace ddplaunch

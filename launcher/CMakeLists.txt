@@ -14,7 +14,6 @@ add_library(ddplaunch_launcher_parts STATIC
   cli/flag_set.cpp
   cli/inspect.cpp
   cli/launch_flags.cpp
-  cli/new_project.cpp
   cli/parse.cpp
   cli/queries.cpp
   cluster/gpus.cpp
@@ -27,19 +26,16 @@ add_library(ddplaunch_launcher_parts STATIC
   daemon/job_directory.cpp
   daemon/local_ranks.cpp
   daemon/progress_display.cpp
-  daemon/save_requests.cpp
-  daemon/status_requests.cpp
+  daemon/requests.cpp
   leader/hang_detector.cpp
   leader/leader.cpp
   leader/nodes.cpp
-  net/acceptor.cpp
   net/link.cpp
-  net/proof.cpp
+  net/admission.cpp
   net/rendezvous.cpp
   output/capture.cpp
   output/lines.cpp
   output/log_layout.cpp
-  output/log_options.cpp
   output/output.cpp
   output/writer.cpp
   process/attempt.cpp
@@ -47,10 +43,8 @@ add_library(ddplaunch_launcher_parts STATIC
   process/guard.cpp
   process/signal_reader.cpp
   process/spawn.cpp
-  report/check_formats.cpp
   report/check_report.cpp
   report/job_text.cpp
-  report/progress_text.cpp
   report/summary.cpp
   supervisor/hang.cpp
   supervisor/membership.cpp

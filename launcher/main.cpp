@@ -9,7 +9,6 @@
 #include "common/error.h"
 #include "common/log.h"
 #include "launcher/cli/commands.h"
-#include "launcher/cli/parse.h"
 #include "launcher/cluster/program.h"
 
 namespace ddplaunch {
@@ -22,8 +21,9 @@ namespace {
 }
 
 int launch(int argc, char** argv) {
-  if (argc > 2 && std::string_view(argv[1]) == kAwaitDebuggerArgument)
+  if (argc > 2 && std::string_view(argv[1]) == kAwaitDebuggerArgument) {
     exec_under_debugger(argv + 2);
+  }
   // If our parent ignored SIGCHLD, the kernel would discard the ranks' exit codes.
   std::signal(SIGCHLD, SIG_DFL);
   // If our parent closed one of these, our next file would get its number and the job's output.

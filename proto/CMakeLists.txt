@@ -1,9 +1,7 @@
 add_library(ddplaunch_proto STATIC
   checkpoint_listing.cpp
-  checksum.cpp
   cluster.cpp
   control.cpp
-  error_file.cpp
   manifest.cpp
   messages.cpp
   status_table.cpp

@@ -4,13 +4,14 @@
 #include <boost/describe/enum.hpp>
 #include <boost/json/value_from.hpp>
 
-#include "proto/described.h"
 #include "proto/lines.h"
 
 namespace ddplaunch::proto {
 
 BOOST_DESCRIBE_ENUM(StopOrder, kNone, kSaveAndRegroup, kSaveAndStop, kAbandon)
-BOOST_DESCRIBE_STRUCT(Progress, (), (calls, last_call, waiting, step, beats, unreached_call))
+BOOST_DESCRIBE_STRUCT(Progress, (),
+                      (calls, last_call, waiting, step, beats, unreached_call, group,
+                       reached_in_other_groups))
 BOOST_DESCRIBE_STRUCT(Hello, (), (nonce))
 BOOST_DESCRIBE_STRUCT(Join, (), (job, nonce, proof, host, ranks, node_rank, settings))
 BOOST_DESCRIBE_STRUCT(Welcome, (), (proof))

@@ -4,7 +4,6 @@
 #include <boost/describe/class.hpp>
 #include <boost/json/value_from.hpp>
 
-#include "proto/described.h"
 #include "proto/lines.h"
 
 namespace ddplaunch::proto {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <boost/describe/class.hpp>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -40,6 +41,7 @@ struct RankStatus {
 
   bool operator==(const RankStatus&) const = default;
 };
+BOOST_DESCRIBE_STRUCT(RankStatus, (), (rank, pid, device, state, step, collective, host))
 
 // Also the content of a detached job's status.json, so any new field must be optional.
 struct JobStatus {

@@ -10,8 +10,9 @@ namespace json = boost::json;
 inline constexpr int kVersion = 1;
 
 // Throws boost::system::system_error.
-inline json::value parse_json(std::string_view text) {
+inline json::value parse_json(std::string_view text, bool allow_nan = false) {
   json::parse_options options;
+  options.allow_infinity_and_nan = allow_nan;
   options.allow_invalid_utf8 = true;   // Messages quote file names, which are any bytes.
   options.allow_invalid_utf16 = true;  // Python writes those as lone surrogates.
   options.numbers = json::number_precision::precise;

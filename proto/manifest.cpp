@@ -1,18 +1,34 @@
 #include "proto/manifest.h"
 
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
 #include <algorithm>
-#include <boost/describe/class.hpp>
 #include <boost/json/serialize.hpp>
 #include <boost/json/value_from.hpp>
 #include <boost/json/value_to.hpp>
 
-#include "common/disk_file.h"
-#include "proto/checksum.h"
+#include "common/error.h"
+#include "common/files.h"
 #include "proto/json.h"
 
 namespace ddplaunch::proto {
 
-BOOST_DESCRIBE_STRUCT(StoredFile, (), (name, bytes, xxh3))
+struct Checksum::State {
+  XXH3_state_t xxh3;
+};
+
+Checksum::Checksum() : state_(std::make_shared<State>()) { XXH3_64bits_reset(&state_->xxh3); }
+
+Checksum& Checksum::add(std::string_view bytes) {
+  XXH3_64bits_update(&state_->xxh3, bytes.data(), bytes.size());
+  return *this;
+}
+
+std::string Checksum::text() const {
+  return fmt::format("{:016x}", XXH3_64bits_digest(&state_->xxh3));
+}
+
 BOOST_DESCRIBE_STRUCT(Manifest, (), (version, step, world_size, time, best, files))
 
 namespace {
@@ -24,14 +40,6 @@ constexpr std::size_t kVerifyChunkBytes = std::size_t{1} << 20U;
 
 std::string file_name_for(std::string_view kind, int rank) {
   return fmt::format("{}{:05}.safetensors", kind, rank);
-}
-
-std::string encode_files(const std::vector<StoredFile>& files) {
-  return json::serialize(json::value_from(files));
-}
-
-std::vector<StoredFile> decode_files(std::string_view text) {
-  return json::value_to<std::vector<StoredFile>>(parse_json(text));
 }
 
 std::string encode_manifest(const Manifest& manifest) {

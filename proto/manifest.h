@@ -1,8 +1,10 @@
 #pragma once
 
+#include <boost/describe/class.hpp>
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -10,8 +12,23 @@
 
 #include "common/error.h"
 
-// The file that makes a directory a checkpoint. docs/checkpoint-format.md is its contract.
 namespace ddplaunch::proto {
+
+// The 64-bit XXH3 hash of bytes that arrive in chunks.
+class Checksum {
+ public:
+  Checksum();
+
+  Checksum& add(std::string_view bytes);
+  // 16 hexadecimal digits, as `xxhsum -H3` prints them.
+  std::string text() const;
+
+ private:
+  struct State;
+  std::shared_ptr<State> state_;
+};
+
+// The file that makes a directory a checkpoint. docs/checkpoint-format.md is its contract.
 
 inline constexpr const char* kManifestName = "manifest.json";
 // File name prefixes in a checkpoint: for files that every rank reads, and for one rank's files.
@@ -28,6 +45,7 @@ struct StoredFile {
 
   bool operator==(const StoredFile&) const = default;
 };
+BOOST_DESCRIBE_STRUCT(StoredFile, (), (name, bytes, xxh3))
 
 // A restore uses only `files`. The other fields are for people, and have no checksum.
 struct Manifest {
@@ -48,10 +66,6 @@ class NewerFormat : public Error {
 };
 
 std::string file_name_for(std::string_view kind, int rank);
-
-// For a rank to tell rank 0 what it has written.
-std::string encode_files(const std::vector<StoredFile>& files);
-std::vector<StoredFile> decode_files(std::string_view text);
 
 std::string encode_manifest(const Manifest& manifest);
 // The functions below throw an Error that says what is wrong.

@@ -1,16 +1,19 @@
 #pragma once
 
 #include <array>
+#include <boost/describe/class.hpp>
 #include <cstddef>
 #include <cstdint>
+#include <filesystem>
 #include <optional>
 #include <string>
 #include <string_view>
 #include <variant>
 #include <vector>
 
-// Messages from a worker to its launcher. Member names are JSON keys: do not rename.
 namespace ddplaunch::proto {
+
+// Messages from a worker to its launcher. Member names are JSON keys: do not rename.
 
 // The last message of a worker that fails. The launcher prints only that of the blamed rank.
 struct Failure {
@@ -22,6 +25,7 @@ struct Failure {
 
   bool operator==(const Failure&) const = default;
 };
+BOOST_DESCRIBE_STRUCT(Failure, (), (message, caused_by_peer, permanent, culprit, stack))
 
 // With this argument in place of a trainer's path, a worker runs kChecks in order.
 inline constexpr std::string_view kCheckArgument = "--check";
@@ -87,5 +91,12 @@ std::vector<Type> all_of_type(const std::vector<Message>& messages) {
   }
   return found;
 }
+
+// torchrun's error.json, which Python's @record decorator writes.
+
+void write_error_file(const std::filesystem::path& path, const Failure& failure);
+
+// Nothing if the file is missing or incomplete.
+std::optional<Failure> read_error_file(const std::filesystem::path& path);
 
 }  // namespace ddplaunch::proto

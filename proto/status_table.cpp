@@ -30,7 +30,17 @@ std::string load_text(const std::array<char, kSize>& field) {
   return {field.data(), strnlen(field.data(), kSize)};
 }
 
+std::uint64_t count_reached(std::uint64_t calls, std::uint64_t unreached_call) {
+  return unreached_call > 0 ? unreached_call - 1 : calls;
+}
+
 }  // namespace
+
+std::map<GroupId, std::uint64_t> Progress::calls_reached() const {
+  auto reached = reached_in_other_groups;
+  reached[group] = count_reached(calls, unreached_call);
+  return reached;
+}
 
 struct alignas(64) StatusTable::Slot {
   // A value with one writer, which never waits for its readers.
@@ -56,9 +66,23 @@ struct alignas(64) StatusTable::Slot {
 
   using Call = Seqlock<std::array<char, 120>>;
 
-  std::atomic<std::uint64_t> calls;
+  struct GroupRow {
+    std::atomic<GroupId> id;
+    std::atomic<std::uint64_t> calls;
+    std::atomic<std::uint64_t> unreached_call;
+  };
+
+  GroupRow& row(GroupId group) { return rows.at(static_cast<std::size_t>(row_of(group))); }
+  // All groups share recent_calls, so a call may replace another group's. Its tag tells them apart.
+  static std::uint64_t tag(GroupId group, std::uint64_t number) {
+    return number * (kMaxGroups + 1) + static_cast<std::uint64_t>(row_of(group));
+  }
+  Call& recent_call(std::uint64_t call_tag) {
+    return recent_calls.at(call_tag % recent_calls.size());
+  }
+
+  std::atomic<GroupId> last_group;
   std::atomic<std::uint64_t> beats;
-  std::atomic<std::uint64_t> unreached_call;
   std::atomic<std::int64_t> step;
   std::atomic<bool> waiting;
   std::atomic<bool> has_stack;
@@ -68,6 +92,7 @@ struct alignas(64) StatusTable::Slot {
   std::atomic<std::uint64_t> saves_requested;
   std::atomic<std::uint64_t> saves_served;
   std::atomic<std::int64_t> saved_step;
+  std::array<GroupRow, kMaxGroups> rows;
   alignas(64) std::array<Call, 64> recent_calls;  // A rank may queue many on its GPU.
   std::array<char, 4096> stack;
   Seqlock<TrainingProgress> training_progress;
@@ -97,18 +122,22 @@ StatusTable::Slot& StatusTable::at(int slot) const {
   return static_cast<Slot*>(mapping_.get())[slot];
 }
 
-std::uint64_t StatusTable::begin_call(int slot, std::string_view call) const {
+std::uint64_t StatusTable::begin_call(int slot, GroupId group, std::string_view call) const {
   Slot& own = at(slot);
-  const std::uint64_t number = own.calls + 1;
-  own.recent_calls.at(number % own.recent_calls.size()).publish(number, [&](auto& text) {
-    store_text(text, call);
-  });
-  own.calls = number;
+  Slot::GroupRow& row = own.row(group);
+  const std::uint64_t number = row.calls + 1;
+  const std::uint64_t tag = Slot::tag(group, number);
+  own.recent_call(tag).publish(tag, [&](auto& text) { store_text(text, call); });
+  row.calls = number;
+  if (own.last_group == group && number > 1) return number;
+  row.id = group;
+  own.last_group = group;
+  ++own.beats;  // Another group's count of calls may happen to equal the last one's.
   return number;
 }
 
-void StatusTable::set_unreached_call(int slot, std::uint64_t number) const {
-  at(slot).unreached_call = number;
+void StatusTable::set_unreached_call(int slot, GroupId group, std::uint64_t number) const {
+  at(slot).row(group).unreached_call = number;
 }
 
 void StatusTable::set_waiting(int slot, bool waiting) const { at(slot).waiting = waiting; }
@@ -151,17 +180,27 @@ CheckpointStatus StatusTable::checkpoint_status(int slot) const {
 }
 
 Progress StatusTable::read(int slot) const {
-  const std::uint64_t calls = at(slot).calls;
-  return {.calls = calls,
-          .last_call = call_at(slot, calls).value_or(""),
-          .waiting = at(slot).waiting,
-          .step = at(slot).step,
-          .beats = at(slot).beats,
-          .unreached_call = at(slot).unreached_call};
+  Slot& own = at(slot);
+  const GroupId group = own.last_group;
+  const std::uint64_t calls = own.row(group).calls;
+  Progress progress{.calls = calls,
+                    .last_call = call_at(slot, group, calls).value_or(""),
+                    .waiting = own.waiting,
+                    .step = own.step,
+                    .beats = own.beats,
+                    .unreached_call = own.row(group).unreached_call,
+                    .group = group};
+  for (const Slot::GroupRow& row : own.rows) {
+    if (row.calls == 0 || row.id == group) continue;
+    progress.reached_in_other_groups[row.id] = count_reached(row.calls, row.unreached_call);
+  }
+  return progress;
 }
 
-std::optional<std::string> StatusTable::call_at(int slot, std::uint64_t number) const {
-  const auto text = at(slot).recent_calls.at(number % at(slot).recent_calls.size()).read(number);
+std::optional<std::string> StatusTable::call_at(int slot, GroupId group,
+                                                std::uint64_t number) const {
+  const std::uint64_t tag = Slot::tag(group, number);
+  const auto text = at(slot).recent_call(tag).read(tag);
   return text ? std::optional(load_text(*text)) : std::nullopt;
 }
 

@@ -2,6 +2,7 @@
 
 #include <csignal>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -14,18 +15,28 @@ namespace ddplaunch::proto {
 // Makes a worker publish its stack. A process that does not handle this signal ignores it.
 inline constexpr int kStackSignal = SIGURG;
 
+// Identifies a process group in the job. Each group that a rank is in has a row in the rank's slot.
+// Groups with no common member can have the same row, so the id includes the first member.
+using GroupId = int;
+inline constexpr int kMaxGroups = 16;
+inline constexpr GroupId kWorldGroup = 0;
+constexpr GroupId group_id(int row, int first_rank) { return first_rank * kMaxGroups + row; }
+constexpr int row_of(GroupId group) { return group % kMaxGroups; }
+
 // How far one rank has come, for hang detection. Member names are JSON keys: do not rename.
 struct Progress {
-  std::uint64_t calls = 0;  // Collectives begun.
+  std::uint64_t calls = 0;  // Collectives begun in `group`.
   std::string last_call{};
   bool waiting = false;  // Waiting for other ranks in a collective.
   std::int64_t step = 0;
-  std::uint64_t beats = 0;  // Heartbeats: signs of life other than collectives.
+  std::uint64_t beats = 0;  // Heartbeats: signs of life that `calls` does not show.
   // The first collective whose input the rank's GPU has not computed yet. 0 if there is none.
   std::uint64_t unreached_call = 0;
+  GroupId group = kWorldGroup;  // The group of last_call.
+  std::map<GroupId, std::uint64_t> reached_in_other_groups{};
 
-  // The number of collectives that both the host and its GPU have reached.
-  std::uint64_t calls_reached() const { return unreached_call > 0 ? unreached_call - 1 : calls; }
+  // For each of the rank's groups, how many collectives both the host and its GPU have reached.
+  std::map<GroupId, std::uint64_t> calls_reached() const;
 };
 
 // How far the training has come, for people to read.
@@ -68,9 +79,9 @@ class StatusTable {
   const FileDescriptor& memory() const { return *memory_; }
 
   // Each field has one writer at a time. begin_call() returns the call's number, counted from 1.
-  std::uint64_t begin_call(int slot, std::string_view call) const;
+  std::uint64_t begin_call(int slot, GroupId group, std::string_view call) const;
   void set_waiting(int slot, bool waiting) const;
-  void set_unreached_call(int slot, std::uint64_t number) const;
+  void set_unreached_call(int slot, GroupId group, std::uint64_t number) const;
   void set_step(int slot, std::int64_t step) const;
   void beat(int slot) const;
   void publish_stack(int slot, std::string_view stack) const;
@@ -93,7 +104,7 @@ class StatusTable {
 
   Progress read(int slot) const;
   // Nothing if the rank has not reached that call, or is far past it.
-  std::optional<std::string> call_at(int slot, std::uint64_t number) const;
+  std::optional<std::string> call_at(int slot, GroupId group, std::uint64_t number) const;
   // Nothing if no value has been published yet, or if one is being written right now.
   std::optional<TrainingProgress> training_progress(int slot) const;
   std::optional<std::string> metrics(int slot) const;

@@ -3,23 +3,22 @@ set(public_dirs ${CMAKE_CURRENT_SOURCE_DIR}/include ${CMAKE_CURRENT_BINARY_DIR}/
 
 # These read none of LibTorch's large headers, so they do without the precompiled one.
 add_library(ddplaunch_plain STATIC
-  checkpoint/keeper.cpp
-  checkpoint/requests.cpp
-  comm/lockstep.cpp
-  comm/shm_exchange.cpp
-  comm/shm_pieces.cpp
-  comm/shm_segment.cpp
+  checkpoint/directory_lock.cpp
+  comm/collective_checker.cpp
+  comm/shm/collectives.cpp
+  comm/shm/exchange.cpp
+  data/batch_sampler.cpp
   data/prefetcher.cpp
-  data/sample_order.cpp
   formats/pickle.cpp
   formats/pickled_tensors.cpp
   formats/safetensors.cpp
   metrics/metric_files.cpp
-  metrics/pace.cpp
   metrics/report.cpp
   metrics/stragglers.cpp
-  metrics/tensorboard.cpp
+  metrics/throughput.cpp
+  parallel/backward_plan.cpp
   runtime/trainer_library.cpp
+  status/requests.cpp
   weights/key_match.cpp)
 set_target_properties(ddplaunch_plain PROPERTIES UNITY_BUILD ON)
 target_include_directories(ddplaunch_plain PUBLIC ${public_dirs})
@@ -27,98 +26,74 @@ target_include_directories(ddplaunch_plain SYSTEM PUBLIC ${TORCH_INCLUDE_DIRS})
 target_link_libraries(ddplaunch_plain PUBLIC ddplaunch_proto PRIVATE Boost::json c10 ${CMAKE_DL_LIBS})
 
 if(DDPLAUNCH_WITH_CUDA)
-  set(cuda_sources comm/nccl.cpp device/cuda_facts.cpp device/empty_attention.cpp)
+  set(cuda_sources comm/nccl.cpp compat/empty_attention.cpp device/cuda_facts.cpp)
 else()
   set(cuda_sources comm/nccl_absent.cpp device/cuda_facts_absent.cpp)
 endif()
 
 add_library(ddplaunch_runtime OBJECT
   ${cuda_sources}
+  autograd/graph.cpp
   check/collective_checks.cpp
   check/self_check.cpp
   check/training_check.cpp
-  checkpoint/best_model.cpp
   checkpoint/checkpointer.cpp
-  checkpoint/finder.cpp
-  checkpoint/loader_state.cpp
-  checkpoint/optimizer_fields.cpp
+  checkpoint/load_plan.cpp
   checkpoint/optimizer_state.cpp
-  checkpoint/plain_states.cpp
-  checkpoint/random_state.cpp
-  checkpoint/restoration.cpp
-  checkpoint/share.cpp
+  checkpoint/state.cpp
+  checkpoint/rank_files.cpp
   checkpoint/snapshot.cpp
-  checkpoint/step_boundary.cpp
+  checkpoint/store.cpp
   checkpoint/tracked.cpp
   checkpoint/writer.cpp
-  comm/claim.cpp
+  comm/backend.cpp
   comm/collectives.cpp
-  comm/device_progress.cpp
-  comm/doubling.cpp
-  comm/fresh_prefix.cpp
   comm/gloo.cpp
-  comm/group.cpp
-  comm/pieces.cpp
+  comm/process_group.cpp
   comm/rendezvous.cpp
-  comm/shm_backend.cpp
-  comm/store_exchange.cpp
-  data/scatter.cpp
-  data/sliced_stream.cpp
-  data/tensor_source.cpp
+  comm/shm/backend.cpp
+  comm/world.cpp
+  data/loader.cpp
   data/upload.cpp
-  device/audit.cpp
   device/device.cpp
-  device/waits.cpp
-  formats/pieces.cpp
   formats/safetensors_file.cpp
+  formats/shards.cpp
   formats/stored_tensor.cpp
   formats/torch_file.cpp
-  graph/graph.cpp
-  graph/model.cpp
-  graph/turns.cpp
+  fsdp/block.cpp
+  fsdp/scheduler.cpp
   metrics/metrics.cpp
+  metrics/phase_timer.cpp
   metrics/profile.cpp
-  metrics/time_sheet.cpp
+  model/model.cpp
+  model/parameter_registry.cpp
+  model/shard_guard.cpp
+  model/unreduced_gradients.cpp
   optim/adam.cpp
-  optim/fusion.cpp
-  optim/piece_step.cpp
   optim/sgd.cpp
-  parallel/backward_pass.cpp
-  parallel/batch_norm.cpp
-  parallel/bucket_queue.cpp
-  parallel/bucket_reducer.cpp
-  parallel/buffer_sync.cpp
+  optim/step.cpp
   parallel/clip.cpp
   parallel/data_parallel.cpp
-  parallel/direct_reducer.cpp
   parallel/health.cpp
   parallel/parameter.cpp
   parallel/random_streams.cpp
+  parallel/reducer.cpp
   parallel/replica.cpp
-  parallel/sparse_gradient.cpp
-  parallel/unreduced.cpp
   runtime/checkpoints.cpp
   runtime/closing.cpp
   runtime/context.cpp
-  runtime/determinism.cpp
-  runtime/host_allocator.cpp
-  runtime/launcher_link.cpp
   runtime/precision.cpp
   runtime/sharded_module.cpp
-  runtime/stacks.cpp
+  runtime/step_controller.cpp
   runtime/sync_batch_norm.cpp
   runtime/tuning.cpp
-  sharding/block.cpp
-  sharding/block_forward.cpp
-  sharding/block_traffic.cpp
-  sharding/division.cpp
-  sharding/mark.cpp
+  status/launcher_link.cpp
+  status/stacks.cpp
   weights/export_weights.cpp
   weights/load_weights.cpp
-  weights/weight_files.cpp
   worker.cpp)
-target_include_directories(ddplaunch_runtime PUBLIC ${public_dirs} PRIVATE comm/gloo_headers)
-target_link_libraries(ddplaunch_runtime PUBLIC ddplaunch_plain torch PRIVATE Boost::json)
+target_include_directories(ddplaunch_runtime PUBLIC ${public_dirs} PRIVATE compat/gloo_headers)
+target_link_libraries(ddplaunch_runtime PUBLIC ddplaunch_plain torch Boost::json)
 if(DDPLAUNCH_WITH_CUDA)
   target_include_directories(ddplaunch_runtime SYSTEM PRIVATE ${NCCL_HEADER_DIR})
 endif()
@@ -129,6 +104,8 @@ target_precompile_headers(ddplaunch_runtime PRIVATE
   <ATen/ATen.h>
   <torch/csrc/autograd/function.h>
   <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+  <boost/json/value_from.hpp>
+  <boost/json/value_to.hpp>
   <fmt/ranges.h>)
 
 add_library(ddplaunch SHARED)

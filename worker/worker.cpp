@@ -3,36 +3,53 @@
 #include <ddplaunch/context.h>
 #include <ddplaunch/detail/linked_trainer.h>
 #include <ddplaunch/failure.h>
+#include <unistd.h>
 
 #include "common/debugger.h"
 #include "common/log.h"
 #include "common/rank_sources.h"
 #include "worker/check/self_check.h"
-#include "worker/comm/claim.h"
-#include "worker/comm/rendezvous.h"
+#include "worker/comm/world.h"
 #include "worker/device/device.h"
-#include "worker/device/waits.h"
-#include "worker/parallel/unreduced.h"
 #include "worker/runtime/closing.h"
-#include "worker/runtime/determinism.h"
-#include "worker/runtime/exit_watch.h"
-#include "worker/runtime/launcher_link.h"
-#include "worker/runtime/services.h"
-#include "worker/runtime/stacks.h"
+#include "worker/runtime/runtime.h"
 #include "worker/runtime/trainer_library.h"
 #include "worker/runtime/tuning.h"
+#include "worker/status/launcher_link.h"
+#include "worker/status/stacks.h"
 
 namespace ddplaunch {
 namespace {
 
-// With no launcher, nobody reads it.
-proto::StatusTable find_board(const RankInfo& info) {
+// Calls `on_success` if the trainer ends with exit(0), and does not return, while this lives.
+class ExitHook {
+ public:
+  explicit ExitHook(std::function<void()> on_success) : on_success_(std::move(on_success)) {
+    active = this;
+    on_exit(handle_exit, nullptr);
+  }
+  ExitHook(const ExitHook&) = delete;
+  ExitHook& operator=(const ExitHook&) = delete;
+  ~ExitHook() { active = nullptr; }
+
+ private:
+  static void handle_exit(int status, void* /*unused*/) {
+    if (status == 0 && active != nullptr && getpid() == active->pid_) active->on_success_();
+  }
+
+  static inline const ExitHook* active = nullptr;
+  std::function<void()> on_success_;
+  pid_t pid_ = getpid();  // A child that the trainer forks inherits the handler.
+};
+
+// Without a launcher, the worker makes a table that nobody else reads.
+proto::StatusTable find_status_table(const RankInfo& info) {
   FileDescriptor memory = take_inherited(kProgressFdVariable);
   return memory ? proto::StatusTable::open(std::move(memory), info.local_world_size)
                 : proto::StatusTable::create(info.local_world_size);
 }
 
-// Failures end the process from in here, so that they are reported before any connection closes.
+// A failure ends the process from here, so that it is reported before any connection closes.
 template <class Work>
 auto or_exit(const LauncherLink& link, Work work) {
   try {
@@ -42,68 +59,69 @@ auto or_exit(const LauncherLink& link, Work work) {
   }
 }
 
-// A trainer that is stopped has come to its end as well.
-int call_trainer(TrainerEntry train, detail::Services& services) {
-  Context context(services);  // NOLINT(misc-const-correctness): the trainer changes it.
+// stacks.cpp cuts off stacks at this function and the next, which it finds by their names.
+int call_trainer(TrainerEntry train, Context& context, StepController& controller) {
   try {
     const int result = train(context);
-    if (result != 0) services.boundary.linger_for_writes();
+    if (result != 0) controller.wait_briefly_for_writes();
     return result;
   } catch (const Stopped&) {
-    if (!services.boundary.exit_code()) throw;  // It is not ours.
+    if (!controller.exit_code()) throw;  // The trainer has thrown it itself.
     return 0;
   } catch (const PeerError&) {
-    throw;  // No write can be finished without that rank.
+    throw;  // No write can be finished without the rank that has failed.
   } catch (...) {
-    services.boundary.linger_for_writes();
+    controller.wait_briefly_for_writes();
     throw;
   }
 }
 
-// Returns the rank's closing words.
-std::string run_trainer(TrainerEntry linked_in, detail::Services& services, Rendezvous& rendezvous,
+// Returns this rank's summary.
+std::string run_trainer(TrainerEntry linked_in, detail::Runtime& runtime,
                         const LauncherLink& link) {
-  const auto wind_up = [&] {
-    services.profile.finish();
-    services.boundary.wait_for_writes();
-    UnreducedGradients::instance().require_unchanged();
-    for (const c10::Device device : services.group.devices()) synchronize(device);
-    services.audit.run(services.group.devices(), "at exit");
-    services.group.lockstep().begin(kEndOfJob);
-    return closing_words(services);
+  const ProcessGroup& group = runtime.group;
+  StepController& controller = runtime.controller;
+  const auto finish = [&] {
+    runtime.profile.finish();
+    controller.wait_for_writes();
+    runtime.registry.unreduced.require_unchanged();
+    for (const c10::Device device : group.devices()) synchronize(device);
+    runtime.audit.run(group.devices(), "at exit");
+    group.checker().begin(kEndOfJob);
+    return rank_summary(group, runtime.timer, runtime.metrics);
   };
 
-  const TrainerEntry train = linked_in != nullptr ? linked_in : load_trainer(services.argv[0]);
-  services.audit.run(services.group.devices(), "after start-up");
-  // Not before that audit: exit() first destroys the statics that were made after this line.
-  const ExitWatch exit_watch([&] {
-    rendezvous.slip_away(or_exit(link, wind_up));
-    services.metrics.finish(services.steps, {});
+  const TrainerEntry train = linked_in != nullptr ? linked_in : load_trainer(runtime.argv[0]);
+  runtime.audit.run(group.devices(), "after start-up");
+  // This comes after the audit, because exit() destroys newer statics before it runs the hook.
+  const ExitHook exit_hook([&] {
+    runtime.world.rendezvous().finish_without_waiting(or_exit(link, finish));
+    runtime.metrics.finish(controller.steps(), {});
     // A trainer that has caught Stopped must not look as if it had finished.
-    if (const int code = services.boundary.exit_code().value_or(0); code != 0) flush_and_exit(code);
+    if (const int code = controller.exit_code().value_or(0); code != 0) flush_and_exit(code);
   });
   if (std::getenv(kDebugVariable) != nullptr) await_debugger();
-  services.profile.on_step(0);
-  if (const int result = call_trainer(train, services); result != 0) {
+  runtime.profile.on_step(0);
+  Context context(runtime);
+  if (const int result = call_trainer(train, context, controller); result != 0) {
     link.exit_with_return_value(result);
   }
-  return wind_up();
+  return finish();
 }
 
 // Returns the exit code.
 int run_rank(TrainerEntry linked_in, char** trainer_argv, LauncherLink& link) {
   SelfCheck check(link);
-  const bool checking = trainer_argv[0] == proto::kCheckArgument;
+  const bool is_check = trainer_argv[0] == proto::kCheckArgument;
   const Variables environment = process_environment();
   const RankInfo info = read_rank_info(environment, own_ancestry());
   const Settings settings = read_settings(environment);
   link.set_rank(info.rank);
-  tune_process(info, environment);
-  if (settings.deterministic) use_deterministic_algorithms();
-  Lockstep lockstep(find_board(info), info);
-  watch_stacks([lockstep, rank = info.rank, alone = !link.has_launcher()](const std::string& stack,
-                                                                          bool crashed) {
-    lockstep.publish_stack(stack);
+  tune_process(info, settings, environment);
+  StatusReporter status(find_status_table(info), info.local_rank);
+  watch_stacks([status, rank = info.rank, alone = !link.has_launcher()](const std::string& stack,
+                                                                        bool crashed) {
+    status.publish_stack(stack);
     if (alone) {
       log_error(fmt::format("rank {} {} in:\n{}", rank, crashed ? "crashed" : "is", stack));
     }
@@ -113,35 +131,33 @@ int run_rank(TrainerEntry linked_in, char** trainer_argv, LauncherLink& link) {
   if (info.rank == 0 && device_implied_by(settings) == DeviceKind::kAuto) {
     log_info(fmt::format("running on {}: {}.", device.is_cpu() ? "CPUs" : "GPUs", reason));
   }
-  lockstep.begin("the rendezvous");
-  std::optional<Lockstep::Waiting> waiting(std::in_place, lockstep);
-  Rendezvous rendezvous(info, settings.collective_timeout, take_inherited(kStoreFdVariable));
-  waiting.reset();
-  Group group(rendezvous, settings.backend, device, lockstep);
-  or_exit(link, [&] { claim_devices(group, group.devices()); });
+  World world(info, settings, device, status, take_inherited(kStoreFdVariable));
+  or_exit(link, [&] { world.claim_devices({world.group().device()}); });
 
-  Metrics metrics(group, info, settings);
-  std::string last_words;
+  Metrics metrics(world.group(), status, info, settings);
+  std::string summary;
   std::int64_t steps = 0;
   int code = kExitSuccess;
   {
-    detail::Services services(group, metrics, info, settings, trainer_argv);
-    if (checking) {
-      or_exit(link, [&] { check.run(services); });
+    detail::Runtime runtime(world, status, metrics, settings, trainer_argv);
+    if (is_check) {
+      Context context(runtime);
+      or_exit(link, [&] { check.run(context, world.group()); });
     } else {
-      last_words =
-          or_exit(link, [&] { return run_trainer(linked_in, services, rendezvous, link); });
+      summary = or_exit(link, [&] { return run_trainer(linked_in, runtime, link); });
     }
-    steps = services.steps;
-    code = services.boundary.exit_code().value_or(kExitSuccess);
+    steps = runtime.controller.steps();
+    code = runtime.controller.exit_code().value_or(kExitSuccess);
   }
-  // The Reducers are gone by now, and with them every other hold on the group.
-  waiting.emplace(lockstep);
-  const auto words_of_ranks = rendezvous.part(last_words, [&] { group.hang_up(); });
+
+  // The Runtime is gone, so nothing else keeps the connections open.
+  std::optional<StatusReporter::Waiting> waiting(std::in_place, status);
+  const auto summaries =
+      world.rendezvous().finish(summary, [&] { world.close_host_connections(); });
   waiting.reset();
-  if (!checking) print_closing(metrics, steps, code == kExitSuccess, words_of_ranks);
-  group.shut_down();
-  if (checking) check.pass("shutdown");
+  if (!is_check) print_closing(metrics, steps, code == kExitSuccess, summaries);
+  world.shut_down();
+  if (is_check) check.pass("shutdown");
   return code;
 }
 

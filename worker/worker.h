@@ -4,7 +4,7 @@
 
 namespace ddplaunch::detail {
 
-// All of ddplaunch-worker. Returns 0, or ends the process with another code.
+// The main() of ddplaunch-worker. Returns the exit code, unless a failure ends the process first.
 DDPLAUNCH_API int run_worker(int argc, char** argv);
 
 }  // namespace ddplaunch::detail

@@ -58,7 +58,7 @@ struct GptImpl : torch::nn::Module {
     for (std::int64_t layer = 0; layer < shape.layers; ++layer) {
       const Block block(shape);
       if (sharded) {
-        blocks->push_back(ddplaunch::Sharded(ctx, block));  // It frees the other ranks' pieces.
+        blocks->push_back(ddplaunch::Sharded(ctx, block));  // It frees the other ranks' shards.
       } else {
         blocks->push_back(block);
       }

@@ -2,6 +2,8 @@
 
 #include <fcntl.h>
 
+#include <array>
+#include <boost/algorithm/string/replace.hpp>
 #include <filesystem>
 #include <fstream>
 #include <iostream>
@@ -10,7 +12,7 @@
 #include "common/error.h"
 #include "common/log.h"
 #include "launcher/daemon/daemon.h"
-#include "launcher/report/check_formats.h"
+#include "launcher/report/check_report.h"
 #include "launcher/report/job_text.h"
 
 namespace ddplaunch {
@@ -106,6 +108,17 @@ int finish_check(const CheckReport& report, const CheckOptions& options, int cod
   return code == kExitSuccess ? kExitFailure : code;
 }
 
+constexpr std::array kStarterFiles{"CMakeLists.txt", "train.cpp", "README.md", ".gitignore"};
+
+// Makes the project find this installation of ddplaunch, which may not be on the PATH.
+std::string with_our_prefix(std::string_view cmake_lists) {
+  const std::string prefix =
+      std::filesystem::read_symlink("/proc/self/exe").parent_path().parent_path();
+  return boost::replace_first_copy(
+      std::string(cmake_lists), "find_package(ddplaunch REQUIRED)",
+      fmt::format("find_package(ddplaunch REQUIRED HINTS [=[{}]=])", prefix));
+}
+
 }  // namespace
 
 int run_program(const CommandLine& line, bool worker_has_cuda, const Variables& environment) {
@@ -160,8 +173,9 @@ int run_check(const CommandLine& line, const CheckOptions& options, bool worker_
               const Variables& environment) {
   const auto deadline = std::chrono::steady_clock::now() + options.time_limit;
   // If this process is killed, CI must not find the success of an earlier run.
-  if (options.junit_file)
+  if (options.junit_file) {
     write_junit(*options.junit_file, check_report_without_ranks("the check did not end."));
+  }
   const auto or_failed_report = [&](const std::function<int()>& work) {
     try {
       return work();
@@ -182,6 +196,28 @@ int run_check(const CommandLine& line, const CheckOptions& options, bool worker_
       });
     });
   });
+}
+
+int run_new(const std::filesystem::path& folder) {
+  std::error_code error;
+  for (const char* name : kStarterFiles) {
+    if (!exists(symlink_status(folder / name, error))) continue;
+    throw Error(kExitUsage, "{} exists already, so nothing was written. Name another folder.",
+                (folder / name).string());
+  }
+  create_directories(folder, error);
+  for (const char* name : kStarterFiles) {
+    const std::string text =
+        with_our_prefix(embedded_file(fmt::format("examples/starter/{}", name)));
+    if (!error && std::ofstream(folder / name) << text << std::flush) continue;
+    throw Error(kExitUsage, "cannot write {}: {}. Name another folder.", (folder / name).string(),
+                error ? error.message() : errno_text());
+  }
+  std::cout << fmt::format(
+      "Wrote a trainer in {}. There, run:\n\n  cmake -B build\n  cmake --build build\n"
+      "  ddplaunch --nproc 2 --device cpu build/train.so\n",
+      folder.string());
+  return kExitSuccess;
 }
 
 }  // namespace ddplaunch

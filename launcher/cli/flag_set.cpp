@@ -72,7 +72,7 @@ std::vector<std::string> FlagSet::candidates_for_last(const std::vector<std::str
     if (flag == nullptr || flag->values == nullptr) continue;
     index += words[index + 1] == "=" ? 2 : 1;  // Bash passes "=" as a separate word.
     if (index + 1 < words.size()) continue;
-    boost::split(candidates, std::string(flag->values), boost::is_any_of("|"));
+    boost::split(candidates, std::string(flag->values), [](char one) { return one == '|'; });
     std::erase_if(candidates,
                   [](const auto& word) { return !boost::all(word, boost::is_lower()); });
     return candidates;

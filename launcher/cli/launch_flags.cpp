@@ -191,8 +191,9 @@ void add_torchrun_flags(FlagSet& flags, CommandLine& line) {
               if (parse_switch(text, source)) throw torchrun_only_error(source, "Leave it out.");
             });
   flags.add({"--logs-specs", "NAME"}, [](std::string_view text, std::string_view source) {
-    if (text != "default")
+    if (text != "default") {
       throw torchrun_only_error(source, "Use --log-dir, --tee and --redirects.");
+    }
   });
   flags.add({"--print-completion", "SHELL"},
             [](std::string_view /*text*/, std::string_view source) {

@@ -1,4 +1,3 @@
-#include "launcher/cli/parse.h"
 
 #include <fmt/ranges.h>
 
@@ -9,7 +8,7 @@
 #include "common/error.h"
 #include "common/units.h"
 #include "launcher/cli/cluster_flags.h"
-#include "launcher/cli/embedded_files.h"
+#include "launcher/cli/commands.h"
 #include "launcher/cli/launch_flags.h"
 #include "launcher/daemon/job_directory.h"
 

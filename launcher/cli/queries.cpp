@@ -55,8 +55,9 @@ std::string ask(const JobDirectory& job, Request request, int timeout_ms) {
 
 // Nothing for a job that has ended and left no record.
 std::optional<JobStatus> status_of(const JobDirectory& job) {
-  if (auto status = proto::decode_status(ask(job, Request::kStatus, kReplyTimeoutMs)))
+  if (auto status = proto::decode_status(ask(job, Request::kStatus, kReplyTimeoutMs))) {
     return status;
+  }
   const bool lives = job.has_live_job();
   auto saved = job.saved_status();
   if (saved && !saved->exit_code && !lives) saved->state = "lost";

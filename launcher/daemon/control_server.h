@@ -9,7 +9,7 @@
 #include <string>
 
 #include "common/file_descriptor.h"
-#include "launcher/output/history.h"
+#include "launcher/output/lines.h"
 #include "proto/control.h"
 
 namespace ddplaunch {

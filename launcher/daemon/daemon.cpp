@@ -8,7 +8,7 @@
 #include "common/units.h"
 #include "launcher/daemon/control_server.h"
 #include "launcher/daemon/local_ranks.h"
-#include "launcher/daemon/status_requests.h"
+#include "launcher/daemon/requests.h"
 #include "launcher/leader/leader.h"
 #include "launcher/net/rendezvous.h"
 #include "launcher/process/signal_reader.h"

@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "common/error.h"
-#include "launcher/daemon/status_requests.h"
+#include "launcher/daemon/requests.h"
 #include "launcher/process/descendants.h"
 
 namespace ddplaunch {

@@ -6,7 +6,7 @@
 
 #include "launcher/daemon/event_log.h"
 #include "launcher/daemon/progress_display.h"
-#include "launcher/daemon/save_requests.h"
+#include "launcher/daemon/requests.h"
 #include "launcher/process/attempt.h"
 #include "launcher/process/timer.h"
 

@@ -7,7 +7,7 @@
 #include <fstream>
 #include <sstream>
 
-#include "launcher/report/progress_text.h"
+#include "launcher/report/job_text.h"
 
 namespace ddplaunch {
 namespace {

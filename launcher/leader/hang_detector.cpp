@@ -86,9 +86,9 @@ void HangDetector::report(const Nodes::Details& details) {
                  });
 }
 
-void HangDetector::find_behind(std::uint64_t calls, std::function<void(int)> on_found) {
-  request_status({}, [calls, on_found = std::move(on_found)](const Nodes::Details& details) {
-    if (const auto rank = ddplaunch::find_behind(live_states(details), calls)) on_found(*rank);
+void HangDetector::find_behind(const proto::Progress& other, std::function<void(int)> on_found) {
+  request_status({}, [other, on_found = std::move(on_found)](const Nodes::Details& details) {
+    if (const auto rank = ddplaunch::find_behind(live_states(details), other)) on_found(*rank);
   });
 }
 

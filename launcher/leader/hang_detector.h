@@ -24,7 +24,7 @@ class HangDetector {
 
   // Reports a hang now, without waiting for the timeout.
   void report();
-  void find_behind(std::uint64_t calls, std::function<void(int rank)> on_found);
+  void find_behind(const proto::Progress& other, std::function<void(int rank)> on_found);
 
  private:
   void request_status(const proto::StatusRequest& request,

@@ -176,9 +176,9 @@ void Leader::on_exit(int member, const RankExited& exit) {
   if (exit.rank >= assignment->first_rank + join.ranks) return;
   if (!check_messages_.empty()) check_messages_.at(static_cast<std::size_t>(exit.rank)) = exit.said;
   if (exit.report && exit.lost_a_peer && !supervisor_.outcome().blamed) {
-    hang_detector_.find_behind(
-        exit.progress.calls_reached(),
-        [this, reporter = exit.rank](int culprit) { handle(FoundBehind{reporter, culprit}); });
+    hang_detector_.find_behind(exit.progress, [this, reporter = exit.rank](int culprit) {
+      handle(FoundBehind{reporter, culprit});
+    });
   }
   handle(exit);
 }

@@ -10,7 +10,7 @@
 #include "launcher/cluster/job_spec.h"
 #include "launcher/leader/hang_detector.h"
 #include "launcher/leader/nodes.h"
-#include "launcher/net/acceptor.h"
+#include "launcher/net/admission.h"
 #include "launcher/supervisor/membership.h"
 #include "launcher/supervisor/supervisor.h"
 

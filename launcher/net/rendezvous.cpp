@@ -6,7 +6,7 @@
 
 #include "common/environment.h"
 #include "common/units.h"
-#include "launcher/net/proof.h"
+#include "launcher/net/admission.h"
 #include "launcher/net/tasks.h"
 
 namespace ddplaunch {

@@ -6,7 +6,7 @@
 
 #include "common/error.h"
 #include "common/network.h"
-#include "launcher/cluster/cluster_options.h"
+#include "launcher/cluster/command_line.h"
 #include "launcher/net/link.h"
 
 namespace ddplaunch {

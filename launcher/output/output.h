@@ -9,9 +9,8 @@
 #include <string_view>
 #include <vector>
 
-#include "launcher/output/history.h"
 #include "launcher/output/lines.h"
-#include "launcher/output/log_options.h"
+#include "launcher/output/log_layout.h"
 #include "launcher/output/writer.h"
 
 namespace ddplaunch {

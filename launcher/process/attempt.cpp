@@ -8,7 +8,7 @@
 #include <utility>
 
 #include "common/error.h"
-#include "proto/error_file.h"
+#include "proto/messages.h"
 
 namespace ddplaunch {
 namespace {

@@ -40,4 +40,8 @@ CheckReport build_check_report(const proto::Ending& ending);
 // For a check that could start no rank.
 CheckReport check_report_without_ranks(const std::string& reason);
 
+std::string as_text(const CheckReport& report);
+std::string as_json(const CheckReport& report);
+std::string as_junit(const CheckReport& report);
+
 }  // namespace ddplaunch

@@ -129,10 +129,11 @@ std::string evidence(const RankExited& exit) {
 // On one node, the ranks detect different collective calls themselves. Across nodes, the mismatch
 // ends as a hang or a broken connection.
 std::string calls_that_differ(const Outcome& outcome) {
-  std::map<std::uint64_t, const RankExited*> first_at_call;
+  std::map<std::pair<proto::GroupId, std::uint64_t>, const RankExited*> first_at_call;
   for (const RankExited& exit : outcome.exits) {
     if (exit.progress.last_call.empty()) continue;
-    const RankExited& first = *first_at_call.emplace(exit.progress.calls, &exit).first->second;
+    const std::pair call(exit.progress.group, exit.progress.calls);
+    const RankExited& first = *first_at_call.emplace(call, &exit).first->second;
     if (first.progress.last_call == exit.progress.last_call) continue;
     const auto [low, high] = std::minmax(
         first, exit, [](const auto& one, const auto& other) { return one.rank < other.rank; });

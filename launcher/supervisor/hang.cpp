@@ -1,36 +1,61 @@
 #include "launcher/supervisor/hang.h"
 
 #include <algorithm>
-#include <tuple>
+#include <functional>
+#include <map>
 
 namespace ddplaunch {
 namespace {
 
-// Sorts the most suspect rank first. A stopped rank is always to blame. Of two ranks at the same
-// call, the one outside the collective is not waiting for the other. If a rank's GPU is behind,
-// what its host is doing does not matter.
-auto position(const RankState& state) {
-  const proto::Progress& progress = state.progress;
-  return std::tuple(!state.stopped, progress.calls_reached(),
-                    progress.unreached_call > 0 || progress.waiting);
+using CallsByGroup = std::map<proto::GroupId, std::uint64_t>;
+
+// Whether `one` has reached fewer collectives than `other`, in a group that both are in.
+bool is_behind(const CallsByGroup& one, const CallsByGroup& other) {
+  return std::ranges::any_of(one, [&](const auto& item) {
+    const auto found = other.find(item.first);
+    return found != other.end() && item.second < found->second;
+  });
+}
+
+// Drops the ranks that are not suspects, unless no rank is one.
+template <class IsSuspect>
+void keep_suspects(std::vector<RankState>& ranks, IsSuspect is_suspect) {
+  if (std::ranges::any_of(ranks, is_suspect)) std::erase_if(ranks, std::not_fn(is_suspect));
 }
 
 }  // namespace
 
 Hang find_stuck_ranks(std::vector<RankState> live_ranks) {
   if (live_ranks.empty()) return {};
-  const auto last = position(std::ranges::min(live_ranks, {}, position));
-  const auto ahead =
-      std::erase_if(live_ranks, [&](const RankState& state) { return position(state) != last; });
-  return {.stuck_ranks = std::move(live_ranks), .others_are_ahead = ahead > 0};
+  const std::size_t count = live_ranks.size();
+  keep_suspects(live_ranks, [](const RankState& state) { return state.stopped; });
+  // A rank that is ahead of another member of any of its groups is only waiting for that member.
+  CallsByGroup least;
+  for (const RankState& state : live_ranks) {
+    for (const auto [group, calls] : state.progress.calls_reached()) {
+      std::uint64_t& so_far = least.try_emplace(group, calls).first->second;
+      so_far = std::min(so_far, calls);
+    }
+  }
+  keep_suspects(live_ranks, [&](const RankState& state) {
+    return !is_behind(least, state.progress.calls_reached());
+  });
+  // Of ranks at the same call, one that is outside the collective is not waiting for the others.
+  // If a rank's GPU is behind, it does not matter what its host is doing.
+  keep_suspects(live_ranks, [](const RankState& state) {
+    return state.progress.unreached_call == 0 && !state.progress.waiting;
+  });
+  const bool others_are_ahead = live_ranks.size() < count;
+  return {.stuck_ranks = std::move(live_ranks), .others_are_ahead = others_are_ahead};
 }
 
-std::optional<int> find_behind(std::vector<RankState> live_ranks, std::uint64_t calls) {
+std::optional<int> find_behind(std::vector<RankState> live_ranks, const proto::Progress& other) {
   const Hang hang = find_stuck_ranks(std::move(live_ranks));
   if (hang.stuck_ranks.empty()) return std::nullopt;
   const RankState& last = hang.stuck_ranks.front();
-  return last.stopped || last.progress.calls_reached() < calls ? std::optional(last.rank)
-                                                               : std::nullopt;
+  const bool is_late =
+      last.stopped || is_behind(last.progress.calls_reached(), other.calls_reached());
+  return is_late ? std::optional(last.rank) : std::nullopt;
 }
 
 bool StallCounter::update(std::optional<std::uint64_t> progress) {

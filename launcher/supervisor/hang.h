@@ -28,8 +28,8 @@ struct Hang {
 
 Hang find_stuck_ranks(std::vector<RankState> live_ranks);
 
-// A live rank that is stopped, or has reached fewer than `calls` collectives.
-std::optional<int> find_behind(std::vector<RankState> live_ranks, std::uint64_t calls);
+// A live rank that is stopped, or has reached fewer collectives than `other`.
+std::optional<int> find_behind(std::vector<RankState> live_ranks, const proto::Progress& other);
 
 // Decides from periodic polls whether a job hangs. It counts polls, not time, so that a job does
 // not look hung after a scheduler has suspended it together with its launcher.

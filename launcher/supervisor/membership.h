@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "launcher/cluster/cluster_options.h"
+#include "launcher/cluster/command_line.h"
 #include "proto/cluster.h"
 
 namespace ddplaunch {

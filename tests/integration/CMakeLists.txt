@@ -40,6 +40,7 @@ add_executable(job_tests
   signals_test.cpp
   slurm_test.cpp
   stand_in_test.cpp
+  subgroups_test.cpp
   worker_test.cpp)
 target_link_libraries(job_tests
   PRIVATE test_support ddplaunch_launcher_parts Boost::json GTest::gmock_main ZLIB::ZLIB)
@@ -173,10 +174,8 @@ if(DDPLAUNCH_WITH_CUDA)
     ${launcher} --nproc 1 --gpus-per-rank 2 --strict-placement $<TARGET_FILE:scenarios> train_spread_out)
 endif()
 
-add_executable(shm_backend_test shm_backend_test.cpp)
-target_link_libraries(shm_backend_test PRIVATE ddplaunch_runtime GTest::gmock)
-add_integration_test(ShmBackend.through_c10d
-  ddplaunch_launcher --device cpu --nproc 3 $<TARGET_FILE:shm_backend_test>)
+add_executable(subgroups subgroups.cpp ${PROJECT_SOURCE_DIR}/scripts/cmake/trainer_main.cpp)
+target_link_libraries(subgroups PRIVATE ddplaunch_runtime)
 
 # Against Python's DistributedDataParallel.
 foreach(case "mlp;3" "conv;2" "transformer;2" "wide;2")
@@ -196,3 +195,5 @@ endforeach()
 add_integration_test(Install.builds_and_runs_trainers
   ${PROJECT_SOURCE_DIR}/tests/packaging/moved_install_test.sh ${CMAKE_COMMAND} ${PROJECT_BINARY_DIR}
   ${CMAKE_CXX_COMPILER})
+# Long tests start first, so that no core is idle at the end.
+set_tests_properties(Install.builds_and_runs_trainers PROPERTIES COST 100)

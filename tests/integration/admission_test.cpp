@@ -6,7 +6,7 @@
 
 #include <csignal>
 
-#include "launcher/net/proof.h"
+#include "launcher/net/admission.h"
 #include "proto/cluster.h"
 #include "tests/integration/nodes.h"
 

@@ -103,7 +103,7 @@ void expect_finding(const std::string& fault, int code, const char* check, const
 TEST(SimulatedCheck, NamesTheRankAndTheCheckThatFailed) {
   expect_finding("c10d::allreduce_ corrupt", 1, "all_reduce", "1 wrong values: number 0");
   expect_finding("c10d::broadcast_ corrupt", 1, "broadcast", "wrong values");
-  expect_finding("c10d::allgather_ corrupt", 1, "all_gather", "rank 0's part");
+  expect_finding("c10d::_allgather_base_ corrupt", 1, "all_gather", "rank 0's part");
   expect_finding("aten::addcdiv corrupt", 1, "training", "differ from rank 0's");
   expect_finding("aten::tanh stray", 1, "placement", "context on sim:0");
 }

@@ -53,6 +53,18 @@ TEST(SimulatedCounts, AStepInEachMode) { expect_cost_of_each_step(Rig::simulated
 TEST(StandIn, CountsSingleCalls) { expect_single_calls_are_counted(Rig::stand_in()); }
 TEST(StandIn, CountsAStepInEachMode) { expect_cost_of_each_step(Rig::stand_in()); }
 
+TEST(StandIn, ABucketIsReducedAfterBackwardsKernelsAndBeforeTheOptimizers) {
+  const auto result = Rig::stand_in()
+                          .with({{"FAKE_CUDA_TRACE", "1"}})
+                          .launch(scenario(1, {"print_counts_of_a_step"}));
+  EXPECT_THAT(result.output,
+              testing::ContainsRegex("stream 0: kernel\n"
+                                     "[^\n]*stream [1-9][0-9]*: waits for stream 0\n"
+                                     "[^\n]*stream [1-9][0-9]*: all-reduce of 1024 bytes\n"
+                                     "[^\n]*stream 0: waits for stream [1-9][0-9]*\n"
+                                     "[^\n]*stream 0: kernel\n"));
+}
+
 TEST(StandIn, LogsTheOrderOfWorkByStream) {
   const auto result = Rig::stand_in()
                           .with({{"FAKE_CUDA_TRACE", "1"}})

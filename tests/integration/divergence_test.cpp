@@ -77,6 +77,11 @@ TEST(Divergence, GoingOnAfterAFailedBackward) {
                  {"an earlier ctx.backward threw"});
 }
 
+TEST(Divergence, ABackwardInsideABackward) {
+  expect_refusal(launch(scenario(2, {"backward_inside_backward"})), 1,
+                 {"shape [1] got its gradient twice"});
+}
+
 TEST(Divergence, LoadersThatDiffer) {
   expect_refusal(launch(scenario(2, {"loaders_differ"})), 1,
                  {"rank 1 has 11 samples where rank 0 has 10"});

@@ -139,7 +139,7 @@ TEST_P(Endings, AStuckRankTimesOut) {
   const auto result = when_last_rank("stuck", "3s");
   expect_refusal(result, 1, {"root cause: rank 2 on", "did not answer", "stuck"});
   if (GetParam() == std::string("shm")) {
-    EXPECT_THAT(result.output, HasSubstr("timed out after 3 s waiting for rank 2 in all_reduce"));
+    EXPECT_THAT(result.output, HasSubstr("timed out after 3 s waiting for rank 2 in ctx.sum"));
   }
 }
 

@@ -18,12 +18,15 @@ LAUNCHER = [
     "cli",
 ]
 WORKER = [
+    "compat",
+    "status",
     "device",
     "comm",
     "formats",
-    "graph",
+    "model",
+    "autograd",
     "metrics",
-    "sharding",
+    "fsdp",
     "parallel",
     "optim",
     "data",
@@ -34,6 +37,11 @@ WORKER = [
 ]
 CUDA_FILES = {"worker/comm/nccl.cpp", "worker/device/cuda_facts.cpp"}
 LIBTORCH = re.compile(r"(torch|ATen|c10|caffe2)/")
+# LibTorch marks what is private with an underscore, with "unsafe", or with a namespace.
+PRIVATE = re.compile(
+    r"(at::|\.|->)_[a-z]\w*\(|unsafeGet|\b(at|c10|torch)(::\w+)*::(impl|detail)::"
+    r"|<torch/csrc/(autograd|profiler)/"
+)
 CUDA = re.compile(r"cuda|nccl", re.IGNORECASE)
 
 
@@ -58,8 +66,7 @@ def allowed_for(file: str) -> tuple[str, ...]:
     if "." in folder:
         return ("common/", "proto/", f"{top}/")
     below = order[: order.index(folder) + 1]
-    compat = ["worker/libtorch_compat.h"] if top == "worker" else []
-    return ("common/", "proto/", *compat, *(f"{top}/{name}/" for name in below))
+    return ("common/", "proto/", *(f"{top}/{name}/" for name in below))
 
 
 class FolderRules(unittest.TestCase):
@@ -76,6 +83,18 @@ class FolderRules(unittest.TestCase):
         found = includes("common", "proto", "launcher", "worker")
         naming = {file for file, name, is_ours in found if not is_ours and CUDA.search(name)}
         self.assertEqual(naming, CUDA_FILES)
+
+    def test_private_calls_are_in_compat(self) -> None:
+        files = [file for file in (ROOT / "worker").rglob("*") if file.suffix in (".h", ".cpp")]
+        folders = {file.parent.name for file in files if PRIVATE.search(file.read_text())}
+        self.assertEqual(folders, {"compat"})
+
+    def test_only_the_context_and_the_worker_see_the_whole_runtime(self) -> None:
+        users = {file for file, name, _ in includes("worker") if name.endswith("/runtime.h")}
+        made_from_a_context = {"sharded_module", "sync_batch_norm"}
+        self.assertEqual(
+            {Path(file).stem for file in users}, {"context", "worker", *made_from_a_context}
+        )
 
     def test_public_headers_need_only_libtorch_and_show_no_c10d(self) -> None:
         for file, name, _ in includes("worker/include"):

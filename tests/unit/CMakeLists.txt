@@ -1,4 +1,6 @@
 add_executable(unit_tests
+  backward_plan_test.cpp
+  batch_sampler_test.cpp
   command_line_test.cpp
   control_test.cpp
   cores_test.cpp
@@ -10,7 +12,7 @@ add_executable(unit_tests
   prefetcher_test.cpp
   progress_test.cpp
   report_test.cpp
-  sample_order_test.cpp
+  save_plan_test.cpp
   schedulers_test.cpp
   shm_threads_test.cpp
   stragglers_test.cpp
@@ -22,7 +24,8 @@ add_executable(unit_tests
 target_link_libraries(unit_tests PRIVATE ddplaunch_launcher_parts ddplaunch_plain GTest::gmock_main)
 gtest_discover_tests(unit_tests DISCOVERY_MODE PRE_TEST PROPERTIES LABELS unit TIMEOUT 60)
 
-add_executable(runtime_tests with_libtorch/host_allocator_test.cpp with_libtorch/joined_pieces_test.cpp)
+add_executable(runtime_tests with_libtorch/host_allocator_test.cpp with_libtorch/joined_shards_test.cpp
+  with_libtorch/objects_test.cpp)
 target_link_libraries(runtime_tests PRIVATE ddplaunch_runtime GTest::gmock_main)
 # CUDA's libraries take longer than the default 5 seconds to come from a cold disk.
 gtest_discover_tests(runtime_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 120

@@ -1,4 +1,4 @@
-#include "launcher/cli/parse.h"
+#include "launcher/cli/commands.h"
 
 #include <gmock/gmock.h>
 

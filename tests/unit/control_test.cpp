@@ -4,7 +4,7 @@
 
 #include <random>
 
-#include "proto/error_file.h"
+#include "proto/messages.h"
 #include "tests/support/scratch_dir.h"
 
 namespace ddplaunch::proto {

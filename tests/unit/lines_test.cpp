@@ -7,8 +7,6 @@
 #include <random>
 #include <sstream>
 
-#include "launcher/output/history.h"
-
 namespace ddplaunch {
 namespace {
 

@@ -5,7 +5,6 @@
 #include <limits>
 
 #include "proto/checkpoint_listing.h"
-#include "proto/checksum.h"
 #include "tests/support/error_from.h"
 #include "tests/support/scratch_dir.h"
 

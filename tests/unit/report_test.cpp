@@ -10,15 +10,9 @@ namespace {
 using namespace std::chrono_literals;
 
 TEST(Report, AveragesEachNameOverTheRanksThatLoggedIt) {
-  const Means means =
-      merge_means({encode_means({{"loss", 1}, {"val acc", 0.5}}), encode_means({{"loss", 2}}), ""});
+  const Means means = merge_means({{{"loss", 1}, {"val acc", 0.5}}, {{"loss", 2}}, {}});
   EXPECT_EQ(format_report(7, means), "step 7  loss 1.5  val acc 0.5");
-  EXPECT_TRUE(merge_means({"", ""}).empty());
-}
-
-TEST(Report, AnyNameTravelsIntact) {
-  const Means means{{"", 1}, {" 1 2\n", 2}, {std::string("a\0b", 3), 3}, {"\xff", INFINITY}};
-  EXPECT_EQ(merge_means({encode_means(means)}), means);
+  EXPECT_TRUE(merge_means({{}, {}}).empty());
 }
 
 TEST(Report, KeepsNanAndStaysOneLineThatNoTerminalObeys) {

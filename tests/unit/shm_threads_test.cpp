@@ -1,6 +1,6 @@
 // Ranks as threads with one mapping, which is the only way for ThreadSanitizer to see them meet.
 
-#include <gtest/gtest.h>
+#include <gmock/gmock.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
 
@@ -8,8 +8,9 @@
 #include <numeric>
 #include <thread>
 
-#include "worker/comm/cut.h"
-#include "worker/comm/shm_pieces.h"
+#include "tests/support/error_from.h"
+#include "worker/comm/shard_range.h"
+#include "worker/comm/shm/collectives.h"
 
 namespace ddplaunch {
 namespace {
@@ -21,19 +22,21 @@ std::byte* as_bytes(std::vector<float>& values) {
 }
 
 void exchange_as_rank(ShmExchange& exchange) {
-  const ShmCall call{exchange, "a test", std::chrono::minutes(1)};
   for (const std::int64_t count : {1, 2, 1000, 150'001, 7}) {
     std::vector<float> values(static_cast<std::size_t>(count));
     std::iota(values.begin(), values.end(), static_cast<float>(exchange.rank()));
     std::vector<float> expected(values.size());
     std::ranges::generate(expected, [sum = 0.F]() mutable { return sum += kThreadRanks; });
 
-    std::vector<float> piece(static_cast<std::size_t>(Cut(count, 0, kThreadRanks).length));
+    std::vector<float> shard(
+        static_cast<std::size_t>(ShardRange(count, 0, kThreadRanks).padded_count));
     std::vector<float> gathered(values.size());
-    shm::reduce_scatter(call, {{as_bytes(values), count, as_bytes(piece)}}, c10::kFloat);
-    shm::all_gather(call, {{as_bytes(gathered), count, as_bytes(piece)}}, c10::kFloat);
+    shm::reduce_scatter(exchange, "a test",
+                        {{as_bytes(values), count, c10::kFloat, as_bytes(shard)}});
+    shm::all_gather(exchange, "a test",
+                    {{as_bytes(gathered), count, c10::kFloat, as_bytes(shard)}});
     EXPECT_EQ(gathered, expected);
-    shm::all_reduce(call, {{as_bytes(values), count, nullptr}}, c10::kFloat);
+    shm::all_reduce(exchange, "a test", {{as_bytes(values), count, c10::kFloat}}, Op::kSum);
     EXPECT_EQ(values, expected);
   }
 }
@@ -65,7 +68,7 @@ TEST(ShmThreads, ExchangeWithNoRaceWhetherTheySpinOrSleep) {
     std::array<std::thread, kThreadRanks> threads;
     for (int rank = 0; std::thread& thread : threads) {
       thread = std::thread([&segment, spin, own = rank++] {
-        ShmExchange exchange(segment, own, kThreadRanks, spin);
+        ShmExchange exchange(segment, own, {0, 1, 2}, spin, std::chrono::minutes(1));
         exchange_as_rank(exchange);
       });
     }
@@ -73,6 +76,21 @@ TEST(ShmThreads, ExchangeWithNoRaceWhetherTheySpinOrSleep) {
     close(ends[0]);
     waitpid(child, nullptr, 0);
   }
+}
+
+TEST(ShmSegment, DoesNotOpenAStrangersFile) {
+  const std::string address = "/proc/self/fd/1 ddplaunch-0123456789abcdef";
+  EXPECT_THAT(error_from([&] { ShmSegment::open(address, 4096, 1); }),
+              testing::HasSubstr("is not at"));
+}
+
+TEST(ShmExchange, NamesAMissingMemberByItsWorldRankAndStaysFailed) {
+  const auto segment =
+      std::make_shared<ShmSegment>(ShmSegment::create(ShmExchange::segment_bytes(2), 0));
+  ShmExchange exchange(segment, 0, {4, 7}, /*spin=*/false, std::chrono::minutes(1));
+  const std::string message = error_from([&] { exchange.barrier("one call"); });
+  EXPECT_THAT(message, testing::StartsWith("rank 7 has ended"));
+  EXPECT_EQ(error_from([&] { exchange.barrier("another"); }), message);
 }
 
 }  // namespace

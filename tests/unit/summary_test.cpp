@@ -50,7 +50,21 @@ TEST(Summary, AGpuThatIsBehindIsBlamedWhateverTheHostsDo) {
   EXPECT_EQ(headline({.hang = find_stuck_ranks(ranks)}, "node"),
             "rank 2 on node is stuck in work that it has queued on its GPU, at step 4 or before, "
             "and the others wait for it.");
-  EXPECT_EQ(find_behind(ranks, 7), 2);
+  EXPECT_EQ(find_behind(ranks, {.calls = 7}), 2);
+}
+
+TEST(Summary, CallsAreComparedOnlyWithinAGroup) {
+  // Rank 0 has made the fewest calls, but it waits in the world group for ranks 1 and 2.
+  const proto::GroupId pair = proto::group_id(1, 1);
+  const std::vector<RankState> ranks{
+      {0, {.calls = 4, .waiting = true}},
+      {1, {.calls = 9, .waiting = true, .group = pair, .reached_in_other_groups = {{0, 3}}}},
+      {2, {.calls = 8, .waiting = true, .group = pair, .reached_in_other_groups = {{0, 3}}}}};
+  const Hang hang = find_stuck_ranks(ranks);
+  ASSERT_EQ(hang.stuck_ranks.size(), 1);
+  EXPECT_EQ(hang.stuck_ranks[0].rank, 2);
+  EXPECT_EQ(find_behind(ranks, ranks[1].progress), 2);
+  EXPECT_EQ(find_behind(ranks, {.calls = 20, .group = proto::group_id(1, 0)}), std::nullopt);
 }
 
 }  // namespace

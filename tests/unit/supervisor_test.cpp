@@ -215,8 +215,9 @@ TEST(Supervisor, KeepsItsPromisesUnderRandomOrdersOfEvents) {
 
 TEST(StallCounter, NeedsAWholeTimeoutWithoutChange) {
   StallCounter counter;
-  for (const std::uint64_t progress : {1, 1, 1, 1, 2, 2, 2, 2})
+  for (const std::uint64_t progress : {1, 1, 1, 1, 2, 2, 2, 2}) {
     EXPECT_FALSE(counter.update(progress));
+  }
   EXPECT_TRUE(counter.update(2));
   for (int poll = 0; poll < 9; ++poll) EXPECT_FALSE(counter.update(std::nullopt));
 }

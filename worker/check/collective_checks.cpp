@@ -1,18 +1,17 @@
-#include "worker/check/collective_checks.h"
-
 #include <ATen/ATen.h>
 
 #include <algorithm>
 #include <chrono>
 #include <thread>
 
+#include "worker/check/self_check.h"
 #include "worker/comm/collectives.h"
-#include "worker/device/waits.h"
+#include "worker/device/device.h"
 
 namespace ddplaunch {
 namespace {
 
-// Transports change their method with the size. An odd one leaves every piece uneven.
+// Transports choose their algorithm by size. An odd length makes the ranks' parts uneven.
 constexpr std::array<std::int64_t, 2> kCheckedLengths{3, 300'001};
 
 // Small whole numbers that differ by rank and by position, so that any order of adding is exact.
@@ -21,7 +20,7 @@ at::Tensor pattern(std::int64_t length, int rank) {
 }
 
 template <class Check>
-void on_host_and_device(const Group& group, Check check) {
+void on_host_and_device(const ProcessGroup& group, Check check) {
   for (const std::int64_t length : kCheckedLengths) {
     check(c10::Device(c10::kCPU), length);
     if (!group.device().is_cpu()) check(group.device(), length);
@@ -40,13 +39,13 @@ void require_values(std::string_view call, const at::Tensor& result, const at::T
   throw Error(
       "{} on {} gave {} wrong values: number {} is {} and should be {}. Do not train on this "
       "machine until that is explained; on GPUs, try NCCL_P2P_DISABLE=1 and NCCL_DEBUG=INFO.",
-      describe_call(call, result), result.device().str(), wrong.numel(), first,
-      actual[first].item<double>(), expected[first].item<double>());
+      describe_call(call, result.numel(), result.scalar_type()), result.device().str(),
+      wrong.numel(), first, actual[first].item<double>(), expected[first].item<double>());
 }
 
 }  // namespace
 
-void check_all_reduce(const Group& group) {
+void check_all_reduce(const ProcessGroup& group) {
   on_host_and_device(group, [&](c10::Device device, std::int64_t length) {
     at::Tensor sum = pattern(length, 0);
     at::Tensor least = sum;
@@ -70,7 +69,7 @@ void check_all_reduce(const Group& group) {
   });
 }
 
-void check_broadcast(const Group& group) {
+void check_broadcast(const ProcessGroup& group) {
   on_host_and_device(group, [&](c10::Device device, std::int64_t length) {
     for (const int root : {0, group.size() - 1}) {
       const at::Tensor values = pattern(length, group.rank()).to(device);
@@ -80,7 +79,7 @@ void check_broadcast(const Group& group) {
   });
 }
 
-void check_all_gather(const Group& group) {
+void check_all_gather(const ProcessGroup& group) {
   on_host_and_device(group, [&](c10::Device device, std::int64_t total) {
     const auto part_of = [&](int rank) { return pattern(total / group.size() + rank % 3, rank); };
     int rank = 0;
@@ -91,9 +90,9 @@ void check_all_gather(const Group& group) {
   });
 }
 
-void check_barrier(const Group& group) {
-  // Each rank times itself, since clocks on two hosts need not agree. The last rank cannot start
-  // its delay until every other has started its clock, so none may leave before that has passed.
+void check_barrier(const ProcessGroup& group) {
+  // Each rank times itself, because the clocks of two hosts may differ. The last rank starts its
+  // delay after all ranks have started their clocks, so no rank may leave before the delay is over.
   constexpr std::chrono::milliseconds kDelay(20);
   const auto start = std::chrono::steady_clock::now();
   all_gather(group, std::string());
@@ -104,7 +103,7 @@ void check_barrier(const Group& group) {
   }
 }
 
-proto::AllReduceTime time_all_reduce(const Group& group, std::int64_t bytes) {
+proto::AllReduceTime time_all_reduce(const ProcessGroup& group, std::int64_t bytes) {
   const int rounds = bytes < (1 << 20) ? 101 : 7;
   const at::Tensor values = at::zeros({bytes / 4}, at::dtype(at::kFloat).device(group.device()));
   barrier(group);

@@ -4,35 +4,34 @@
 
 #include <utility>
 
-#include "worker/check/collective_checks.h"
-#include "worker/check/training_check.h"
-#include "worker/comm/backends.h"
+#include "worker/comm/backend.h"
+#include "worker/comm/collectives.h"
 #include "worker/device/cuda_facts.h"
+#include "worker/device/device.h"
 
 namespace ddplaunch {
 namespace {
 
-// A small one shows the latency, and one of a bucket's size the bandwidth.
+// The small size shows the latency. The large size, that of a bucket, shows the bandwidth.
 constexpr std::array<std::int64_t, 2> kTimedBytes{1 << 10, 25 << 20};
 
-proto::DeviceInfo equipment_of(const Group& group) {
+proto::DeviceInfo device_info_of(const ProcessGroup& group) {
   const GpuFacts gpu = gpu_facts(group.device()).value_or(GpuFacts());
   return {.host = host_name(),
           .device = group.device().str(),
           .model = gpu.model,
           .uuid = gpu.uuid,
-          .backend = std::string(name_of(group.backend())),
+          .backend = std::string(name_of(group.backend_kind())),
           .libtorch = TORCH_VERSION,
           .cuda_runtime = gpu.runtime_version,
           .cuda_driver = gpu.driver_version,
-          .nccl = group.backend() == BackendKind::kNccl ? nccl_version() : ""};
+          .nccl = group.backend_kind() == BackendKind::kNccl ? nccl_version() : ""};
 }
 
 }  // namespace
 
-void SelfCheck::run(detail::Services& services) {
-  const Group& group = services.group;
-  link_.send(equipment_of(group));
+void SelfCheck::run(Context& ctx, const ProcessGroup& group) {
+  link_.send(device_info_of(group));
   pass("start");
   check_all_reduce(group);
   pass("all_reduce");
@@ -44,12 +43,12 @@ void SelfCheck::run(detail::Services& services) {
   pass("barrier");
   for (const std::int64_t bytes : kTimedBytes) link_.send(time_all_reduce(group, bytes));
   pass("speed");
-  check_training(services);
+  check_training(ctx);
   pass("training");
   link_.send(peak_memory(group.devices()));
   PlacementAudit(group.rank(), /*strict=*/true).run(group.devices(), "after training");
   pass("placement");
-  group.lockstep().begin(kEndOfJob);
+  group.checker().begin(kEndOfJob);
 }
 
 void SelfCheck::pass(std::string_view name) {

@@ -1,8 +1,7 @@
-#include "worker/check/training_check.h"
-
 #include <ATen/ATen.h>
-#include <ddplaunch/context.h>
 #include <ddplaunch/optim.h>
+
+#include "worker/check/self_check.h"
 
 namespace ddplaunch {
 namespace {
@@ -52,15 +51,14 @@ void require_same_bits_as_main(Context& ctx, const CheckNet& net) {
 
 }  // namespace
 
-void check_training(detail::Services& services) {
-  Context ctx(services);
+void check_training(Context& ctx) {
   ctx.seed(0);
   const std::int64_t samples = std::int64_t{8} * ctx.world_size() + 1;  // Slices are uneven.
   const at::Tensor data = at::randn({samples, kCheckWidth}, ctx.shared_generator());
   const at::Tensor targets = data.narrow(1, 0, 1) / 2;
   auto loader = ctx.loader(data, targets, {.global_batch_size = samples, .workers = 1});
 
-  const auto net = std::make_shared<CheckNet>();  // Other weights on each rank.
+  const auto net = std::make_shared<CheckNet>();  // Each rank starts with different weights.
   ctx.replicate(net, {.check_drift = false});     // We compare every bit below.
   AdamW optimizer(net->parameters(), torch::optim::AdamWOptions(1e-2));
   std::vector<double> losses;

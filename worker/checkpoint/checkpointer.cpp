@@ -7,23 +7,30 @@
 #include <utility>
 
 #include "common/log.h"
-#include "worker/checkpoint/random_state.h"
 #include "worker/comm/collectives.h"
-#include "worker/device/waits.h"
+#include "worker/device/device.h"
 
 namespace ddplaunch::detail {
+namespace {
+
+constexpr const char* kBestIsMaxKey = "ddplaunch/best_is_max";
+
+// If all values are equal, return that value: a sum would round it.
+double mean_of_ranks(const ProcessGroup& group, double value) {
+  const at::Tensor all = at::stack(all_gather(group, tensor_of_number(value)));
+  return (all.eq(all[0]).all().item<bool>() ? all[0] : all.mean()).item<double>();
+}
+
+}  // namespace
 
 using proto::Series;
 using Scope = Tracked::Scope;
 
-Checkpointer::Checkpointer(const Group& group, const DataParallel& parallel, RandomStreams& random,
-                           const std::filesystem::path& directory, const CheckpointOptions& options)
-    : group_(group),
-      parallel_(parallel),
-      random_(random),
-      directory_(absolute(directory.empty() ? "." : directory)),  // The trainer may chdir later.
-      options_(options),
-      finder_(group, directory_) {
+namespace {
+
+// Collective.
+CheckpointOptions checked(const ProcessGroup& group, const std::filesystem::path& directory,
+                          const CheckpointOptions& options) {
   if (directory.empty() || options.every_steps < 0 || options.interval.count() < 0 ||
       options.keep < 1) {
     throw Error(
@@ -36,38 +43,25 @@ Checkpointer::Checkpointer(const Group& group, const DataParallel& parallel, Ran
                        {fmt::format("every_steps = {}", options.every_steps),
                         fmt::format("read_only = {}", options.read_only)},
                        "ctx.checkpoints", "Give every rank the same options.");
-  if (!options.read_only) {
-    claim_directory();
-    return;
-  }
-  fail_together(group, [&] {
-    std::error_code unseen;
-    if (is_directory(directory_, unseen)) return;
-    throw Error(kExitUsage,
-                "rank {} on {} finds no directory {} to read checkpoints from. Check the path, and "
-                "that all nodes share it.",
-                group.rank(), host_name(), directory_.string());
-  });
+  return options;
 }
 
-void Checkpointer::claim_directory() {
-  fail_together(group_, [&] {
-    if (group_.rank() == 0) keeper_ = std::make_shared<Keeper>(directory_);
-  });
-  const std::string token = all_gather(group_, keeper_ ? keeper_->token() : "")[0];
-  fail_together(group_, [&] {
-    if (Keeper::token_in(directory_) == token && access(directory_.c_str(), W_OK) == 0) return;
-    throw Error(kExitUsage,
-                "to rank {} on {}, {} is not the directory that rank 0 has, or not one to write "
-                "to. Checkpoints need one directory, on a file system that all nodes share.",
-                group_.rank(), host_name(), directory_.string());
-  });
-  awaits_restore_ = !finder_.list(Series::kSteps).empty() || !finder_.list(Series::kBest).empty();
-  writer_ = std::make_shared<Writer>(group_, directory_, token);
-}
+}  // namespace
+
+Checkpointer::Checkpointer(const ProcessGroup& group, const StatusReporter& status,
+                           ParameterRegistry& registry, RandomStreams& random,
+                           const std::filesystem::path& directory, const CheckpointOptions& options)
+    : group_(group),
+      status_(status),
+      registry_(registry),
+      random_(random),
+      options_(checked(group, directory, options)),
+      tracked_(registry),
+      store_(group, status, directory, options.read_only),
+      awaits_restore_(!options.read_only && !store_.is_empty()) {}
 
 void Checkpointer::track(const std::string& name, const Trackable& what, bool per_rank) {
-  if (passed_over_.contains(name)) {
+  if (untracked_names_.contains(name)) {
     throw Error(kExitUsage,
                 "'{}' is tracked after restore(), and so has not got what the checkpoint holds "
                 "for it. Track everything first.",
@@ -76,32 +70,31 @@ void Checkpointer::track(const std::string& name, const Trackable& what, bool pe
   tracked_.add(name, what, per_rank);
 }
 
-void Checkpointer::wait() {
-  if (writer_) writer_->wait();
+void Checkpointer::wait() const {
+  if (writer()) writer()->wait();
 }
 
 std::optional<FoundCheckpoint> Checkpointer::find_or_fail(Series series) {
   wait();
-  auto found = finder_.newest_whole(series);
-  if (found || !finder_.has_found_damage(series)) return found;
+  auto found = store_.newest_intact(series);
+  if (found || !store_.has_found_damage(series)) return found;
   throw PermanentFailure(fmt::format(
       "no {}checkpoint in {} is whole. ddplaunch inspect says what is wrong with each. Bring one "
       "back from a backup, or move them away to start afresh.",
-      series == Series::kBest ? "best " : "", directory_.string()));
+      series == Series::kBest ? "best " : "", store_.directory().string()));
 }
 
-void Checkpointer::overwrite(Restoration& restoration,
-                             const std::filesystem::path& checkpoint) const {
+void Checkpointer::overwrite(LoadPlan& load_plan, const std::filesystem::path& checkpoint) const {
   const auto misfit = first_error(group_, [&] {
-    if (restoration.problems().empty()) return;
+    if (load_plan.problems().empty()) return;
     throw Error(
         "{} does not fit what rank {} tracks, so nothing was restored. Build and track what was "
         "saved, or choose another directory and take the weights with load_weights.{}",
-        checkpoint.string(), group_.rank(), list_problems(restoration.problems()));
+        checkpoint.string(), group_.rank(), list_problems(load_plan.problems()));
   });
   if (misfit) throw PermanentFailure(misfit->what());
-  restoration.run([&] { group_.lockstep().beat(); });
-  // No rank's next save may remove what another is still reading.
+  load_plan.run([&] { status_.heartbeat(); });
+  // Otherwise one rank's next save could remove files that another rank is still reading.
   barrier(group_);
 }
 
@@ -111,16 +104,16 @@ std::optional<std::int64_t> Checkpointer::restore() {
     awaits_restore_ = false;
     return std::nullopt;
   }
-  Restoration restoration(std::move(found->tensors));
-  const std::int64_t step = restoration.number<std::int64_t>(kStepKey).value_or(0);
-  const auto best = restoration.has(kBestKey) ? restoration.number<double>(kBestKey) : std::nullopt;
-  tracked_.plan(Scope::kEverything, found->rank_is_new, restoration);
-  plan_random_state(random_, step, restoration);  // Last, as a trainer's load may draw from them.
-  overwrite(restoration, found->path);
+  LoadPlan load_plan(std::move(found->tensors), registry_);
+  const std::int64_t step = load_plan.number<std::int64_t>(kStepKey).value_or(0);
+  const auto best = load_plan.has(kBestKey) ? load_plan.number<double>(kBestKey) : std::nullopt;
+  tracked_.plan(Scope::kEverything, found->rank_is_new, load_plan);
+  plan_random_state(random_, step, load_plan);  // Last: a trainer's load function may draw numbers.
+  overwrite(load_plan, found->path);
   best_.so_far = best;
   awaits_restore_ = false;
-  passed_over_ = restoration.names();
-  std::erase_if(passed_over_, [&](const std::string& name) {
+  untracked_names_ = load_plan.names();
+  std::erase_if(untracked_names_, [&](const std::string& name) {
     return name == kReservedName || tracked_.has(name);
   });
   if (group_.rank() != 0) return step;
@@ -131,60 +124,112 @@ std::optional<std::int64_t> Checkpointer::restore() {
   if (is_resized && tracked_.has_any_per_rank()) {
     log_warning("of what is tracked per rank, new ranks have nothing, and the rest is dropped.");
   }
-  if (!passed_over_.empty() && writer_) {
+  if (!untracked_names_.empty() && writer()) {
     log_warning(fmt::format("it also holds '{}', which later checkpoints will lack unless tracked.",
-                            fmt::join(passed_over_, "', '")));
+                            fmt::join(untracked_names_, "', '")));
   }
   return step;
 }
 
-void Checkpointer::require_fit_to_save() const {
-  if (!writer_) {
+void Checkpointer::require_can_save() const {
+  if (!writer()) {
     throw Error(kExitUsage, "{} was opened with .read_only, so nothing can be saved there.",
-                directory_.string());
+                store_.directory().string());
   }
   if (!awaits_restore_) return;
   throw Error(kExitUsage,
               "{} holds an earlier run's checkpoints, which this run's would push out. Call "
               "restore() to go on from them, or choose another directory.",
-              directory_.string());
+              store_.directory().string());
 }
 
 void Checkpointer::prepare_to_save() {
-  require_fit_to_save();
-  writer_->reserve(share_out(tracked_.collect(Scope::kNoCallbacks), group_, parallel_));
+  require_can_save();
+  writer()->reserve(select_rank_files(tracked_.collect(Scope::kNoCallbacks), group_, registry_));
 }
 
 void Checkpointer::save(std::int64_t step, std::function<void()> on_disk) {
-  require_fit_to_save();
-  Contents contents = tracked_.collect(Scope::kEverything);
-  collect_random_state(random_, contents.shared, contents.own);
-  if (best_.so_far) contents.shared.push_back({kBestKey, tensor_of_number(*best_.so_far)});
-  contents.shared.push_back({kStepKey, tensor_of_number(step)});
-  write(contents, step, std::nullopt, std::move(on_disk));
+  registry_.unreduced.require_unchanged();
+  require_can_save();
+  StateDict state = tracked_.collect(Scope::kEverything);
+  collect_random_state(random_, state.shared, state.own);
+  if (best_.so_far) state.shared.push_back({kBestKey, tensor_of_number(*best_.so_far)});
+  state.shared.push_back({kStepKey, tensor_of_number(step)});
+  write(state, step, std::nullopt, std::move(on_disk));
 }
 
-void Checkpointer::write(const Contents& contents, std::int64_t step, std::optional<double> best,
+void Checkpointer::write(const StateDict& state, std::int64_t step, std::optional<double> best,
                          std::function<void()> on_disk) {
-  synchronize_stream(group_.device());  // That time is the step's, and not the save's.
-  const Share share = share_out(contents, group_, parallel_);
-  require_same_layout(share, group_);
-  const auto unequal = find_unequal(contents, group_);
+  synchronize_stream(group_.device());  // This wait counts as the step's time, not the save's.
+  const RankFiles files = select_rank_files(state, group_, registry_);
+  require_same_layout(files, group_);
+  const auto unequal = find_unequal(state, group_);
   if (unequal && group_.rank() == 0 && !std::exchange(has_warned_of_unequal_, true)) {
     log_warning(fmt::format(
         "'{}' differs between ranks, but all will get rank 0's back. For a value of which each "
         "rank has its own, use track_per_rank.",
         *unequal));
   }
-  writer_->start(share, {.keeper = keeper_,
-                         .manifest = {.step = step,
-                                      .world_size = group_.size(),
-                                      .time = std::time(nullptr),
-                                      .best = best,
-                                      .version = share.has_pieces ? proto::kVersionWithShards : 1},
-                         .keep = best ? 1 : options_.keep,
-                         .damaged = finder_.damaged(),
-                         .on_disk = std::move(on_disk)});
+  store_.start_write(files,
+                     {.step = step,
+                      .world_size = group_.size(),
+                      .time = std::time(nullptr),
+                      .best = best,
+                      .version = files.has_shards ? proto::kVersionWithShards : 1},
+                     best ? 1 : options_.keep, std::move(on_disk));
+}
+
+void Checkpointer::recall_best(Best goal) {
+  if (!goal_) {
+    goal_ = goal;
+    if (auto found = store_.newest_intact(proto::Series::kBest)) {
+      LoadPlan stored(std::move(found->tensors), registry_);
+      best_.on_disk = {.value = stored.number<double>(kBestKey).value_or(0),
+                       .step = stored.number<std::int64_t>(kStepKey).value_or(0)};
+      goal_ = stored.number<bool>(kBestIsMaxKey).value_or(false) ? Best::kMax : Best::kMin;
+    } else {
+      best_.so_far.reset();  // The best weights are gone, so the next value must be saved.
+    }
+  }
+  if (goal_ == goal) return;
+  throw Error(kExitUsage,
+              "the best in {} is the {} value, but save_if_best now asks for the other. Keep to "
+              "one, or choose another directory.",
+              store_.directory().string(), goal_ == Best::kMax ? "highest" : "lowest");
+}
+
+bool Checkpointer::save_if_best(double value, Best goal, std::int64_t step) {
+  require_can_save();
+  StateDict state = tracked_.collect(Tracked::Scope::kModules);
+  if (state.shared.empty() && state.own.empty()) {
+    throw Error(kExitUsage, "save_if_best saves modules, but none is tracked. Track one first.");
+  }
+  recall_best(goal);
+  const double mean = mean_of_ranks(group_, value);
+  const BestRecord::Verdict verdict = best_.judge(mean, goal, step);
+  if (verdict.must_be_saved) {
+    state.shared.insert(state.shared.end(),
+                        {{kStepKey, tensor_of_number(step)},
+                         {kBestKey, tensor_of_number(mean)},
+                         {kBestIsMaxKey, tensor_of_number(goal == Best::kMax)}});
+    write(state, step, mean, {});
+  }
+  return verdict.is_best;
+}
+
+bool Checkpointer::restore_best() {
+  auto found = find_or_fail(proto::Series::kBest);
+  if (!found) return false;
+  LoadPlan load_plan(std::move(found->tensors), registry_);
+  const auto step = load_plan.number<std::int64_t>(kStepKey).value_or(0);
+  const auto value = load_plan.number<double>(kBestKey).value_or(0);
+  tracked_.plan(Tracked::Scope::kModules, found->rank_is_new, load_plan);
+  overwrite(load_plan, found->path);
+  if (group_.rank() == 0) {
+    log_info(fmt::format("restored the modules of {}, with {:g} at step {}.", found->path.string(),
+                         value, step));
+  }
+  return true;
 }
 
 }  // namespace ddplaunch::detail

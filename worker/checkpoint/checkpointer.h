@@ -2,6 +2,7 @@
 
 #include <ddplaunch/options.h>
 
+#include <cmath>
 #include <filesystem>
 #include <functional>
 #include <memory>
@@ -9,62 +10,90 @@
 #include <set>
 #include <string>
 
-#include "worker/checkpoint/best_record.h"
-#include "worker/checkpoint/finder.h"
+#include "worker/checkpoint/store.h"
 #include "worker/checkpoint/tracked.h"
-#include "worker/checkpoint/writer.h"
-#include "worker/parallel/data_parallel.h"
 #include "worker/parallel/random_streams.h"
 
 namespace ddplaunch::detail {
 
-// What stands behind a Checkpoints, whose comments hold for the functions of the same names.
+// Judges the values that save_if_best is given.
+//
+// After a restart, the best checkpoint may come from a step that the job has not reached again. The
+// steps before it must get the same answers as before, or early stopping would end the job.
+class BestRecord {
+ public:
+  struct Stored {
+    double value;
+    std::int64_t step;
+  };
+  struct Verdict {
+    bool is_best = false;
+    bool must_be_saved = false;
+  };
+
+  Verdict judge(double value, Best goal, std::int64_t step) {
+    const auto beats = [&](double one, double other) {
+      return goal == Best::kMin ? one < other : one > other;
+    };
+    if (std::isnan(value) || (so_far && !beats(value, *so_far))) return {};
+    if (on_disk && step > on_disk->step && !beats(value, on_disk->value)) return {};
+    if (on_disk && step == on_disk->step && beats(on_disk->value, value)) return {};
+    so_far = value;
+    if (on_disk && !beats(value, on_disk->value)) return {.is_best = true};
+    on_disk = {.value = value, .step = step};
+    return {.is_best = true, .must_be_saved = true};
+  }
+
+  std::optional<double> so_far;  // The best value up to the current step. Checkpoints hold it.
+  std::optional<Stored> on_disk;
+};
+
+// Implements Checkpoints. The comments there also describe the functions of the same names here.
 class Checkpointer {
  public:
   // Collective.
-  Checkpointer(const Group& group, const DataParallel& parallel, RandomStreams& random,
-               const std::filesystem::path& directory, const CheckpointOptions& options);
+  Checkpointer(const ProcessGroup& group, const StatusReporter& status, ParameterRegistry& registry,
+               RandomStreams& random, const std::filesystem::path& directory,
+               const CheckpointOptions& options);
 
+  c10::Device device() const { return group_.device(); }
   const CheckpointOptions& options() const { return options_; }
-  // Null if it is only for reading. A write may outlast this object.
-  const std::shared_ptr<Writer>& writer() const { return writer_; }
+  // Null if the directory is read-only. A write may outlast this object.
+  const std::shared_ptr<Writer>& writer() const { return store_.writer(); }
 
   void track(const std::string& name, const Trackable& what, bool per_rank);
   // Returns the checkpoint's step.
   std::optional<std::int64_t> restore();
   void save(std::int64_t step, std::function<void()> on_disk = {});
-  void wait();
+  void wait() const;
   bool save_if_best(double value, Best goal, std::int64_t step);
   bool restore_best();
 
-  // For the first step, so that what would stand in the way of a save shows now, and not hours on.
+  // Call it at the first step, so that a problem with saving shows at once and not hours later.
   void prepare_to_save();
 
  private:
   static constexpr const char* kStepKey = "ddplaunch/step";
   static constexpr const char* kBestKey = "ddplaunch/best";
 
-  void require_fit_to_save() const;
-  void claim_directory();
+  void require_can_save() const;
   std::optional<FoundCheckpoint> find_or_fail(proto::Series series);
-  void overwrite(Restoration& restoration, const std::filesystem::path& checkpoint) const;
+  void overwrite(LoadPlan& load_plan, const std::filesystem::path& checkpoint) const;
   void recall_best(Best goal);
-  void write(const Contents& contents, std::int64_t step, std::optional<double> best,
+  void write(const StateDict& state, std::int64_t step, std::optional<double> best,
              std::function<void()> on_disk);
 
-  const Group& group_;
-  const DataParallel& parallel_;
+  const ProcessGroup& group_;
+  const StatusReporter& status_;
+  ParameterRegistry& registry_;
   RandomStreams& random_;
-  std::filesystem::path directory_;
   CheckpointOptions options_;
   Tracked tracked_;
-  Finder finder_;
-  std::shared_ptr<const Keeper> keeper_;  // Only rank 0 has one.
-  std::shared_ptr<Writer> writer_;
+  CheckpointStore store_;
   BestRecord best_;
   std::optional<Best> goal_;
-  bool awaits_restore_ = false;
-  std::set<std::string> passed_over_;  // Names that restore() found, and that were not tracked.
+  bool awaits_restore_;
+  std::set<std::string> untracked_names_;  // Names that restore() found, and that were not tracked.
   bool has_warned_of_unequal_ = false;
 };
 

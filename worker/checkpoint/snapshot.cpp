@@ -1,20 +1,20 @@
 #include "worker/checkpoint/snapshot.h"
 
-#include "common/disk_file.h"
-#include "proto/checksum.h"
+#include "common/files.h"
+#include "proto/manifest.h"
 #include "worker/formats/safetensors_file.h"
 
 namespace ddplaunch {
 namespace {
 
-// It is still in the cache when it is written, after its checksum.
-constexpr std::size_t kWritePieceBytes = std::size_t{1} << 20U;
+// A chunk of this size is still in the cache when it is written, after its checksum.
+constexpr std::size_t kWriteChunkBytes = std::size_t{1} << 20U;
 
 }  // namespace
 
-void Snapshot::reserve(const Share& share) {
+void Snapshot::reserve(const RankFiles& files) {
   const std::size_t bytes =
-      SafetensorsPlan(share.shared).data_bytes + SafetensorsPlan(share.own).data_bytes;
+      SafetensorsPlan(files.shared).data_bytes + SafetensorsPlan(files.own).data_bytes;
   faulting_in_ =
       std::jthread([memory = memory_.at_least(bytes), bytes](const std::stop_token& stop) {
         constexpr std::size_t kPageBytes = 4096;
@@ -24,10 +24,10 @@ void Snapshot::reserve(const Share& share) {
       });
 }
 
-void Snapshot::take(const Share& share, int rank) {
+void Snapshot::take(const RankFiles& files, int rank) {
   faulting_in_ = {};
-  const SafetensorsPlan shared(share.shared);
-  const SafetensorsPlan own(share.own);
+  const SafetensorsPlan shared(files.shared);
+  const SafetensorsPlan own(files.own);
   const std::size_t own_start = (shared.data_bytes + 63) / 64 * 64;
   char* memory = memory_.at_least(own_start + own.data_bytes);
   images_.clear();
@@ -47,10 +47,10 @@ std::vector<proto::StoredFile> Snapshot::write(const std::filesystem::path& dire
     DiskFile file = DiskFile::create(directory / image.name);
     proto::Checksum checksum;
     for (const std::string_view part : {std::string_view(image.head), image.data}) {
-      for (std::size_t done = 0; done < part.size(); done += kWritePieceBytes) {
-        const std::string_view piece = part.substr(done, kWritePieceBytes);
-        checksum.add(piece);
-        file.append(piece);
+      for (std::size_t done = 0; done < part.size(); done += kWriteChunkBytes) {
+        const std::string_view chunk = part.substr(done, kWriteChunkBytes);
+        checksum.add(chunk);
+        file.append(chunk);
         on_progress();
       }
     }

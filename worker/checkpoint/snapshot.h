@@ -8,17 +8,17 @@
 #include <vector>
 
 #include "proto/manifest.h"
-#include "worker/checkpoint/share.h"
+#include "worker/checkpoint/rank_files.h"
 #include "worker/formats/host_buffer.h"
 
 namespace ddplaunch {
 
-// One rank's files of a checkpoint, in host memory that serves for every save.
+// One rank's files of a checkpoint, in host memory that every save reuses.
 class Snapshot {
  public:
-  // Has another thread fault the memory in, which takes many times as long as the copy.
-  void reserve(const Share& share);
-  void take(const Share& share, int rank);
+  // Faults the memory in on another thread, because that takes much longer than the copy does.
+  void reserve(const RankFiles& files);
+  void take(const RankFiles& files, int rank);
   // Touches no tensor and no device, so any thread may call it. The files are on disk afterwards.
   std::vector<proto::StoredFile> write(const std::filesystem::path& directory,
                                        const std::function<void()>& on_progress) const;
@@ -32,7 +32,7 @@ class Snapshot {
 
   HostBuffer memory_;
   std::vector<Image> images_;
-  std::jthread faulting_in_;  // Last, as it uses the memory.
+  std::jthread faulting_in_;  // Last, because it uses the memory.
 };
 
 }  // namespace ddplaunch

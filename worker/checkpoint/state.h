@@ -9,20 +9,21 @@
 #include <unordered_map>
 #include <vector>
 
-#include "worker/checkpoint/restoration.h"
+#include "worker/checkpoint/load_plan.h"
 
-// How each kind of thing that can be tracked becomes named tensors, and comes back from them.
+// Converts each kind of tracked item to named tensors, and back.
 namespace ddplaunch {
 
-class ResumableStream;
+class LoaderPipeline;
+class RandomStreams;
 
 struct Entry {
   std::string key;
   at::Tensor tensor;
-  // The parameter or buffer that it is, or belongs to. It is as equal across ranks as that is.
+  // The parameter or buffer that this tensor belongs to. If that is equal on all ranks, so is this.
   at::Tensor owner{};
-  // Set if the tensor is only this rank's piece.
-  const Division* piece_of = shard_division_of(tensor);
+  // Set if the tensor is only this rank's shard.
+  const ShardSpec* sharding = nullptr;
 };
 using Entries = std::vector<Entry>;
 
@@ -32,12 +33,12 @@ class State {
 
   // Every key is `name`, or starts with it and a slash. Throws Error if it cannot be saved.
   virtual void collect(const std::string& name, Entries& entries) const = 0;
-  virtual void plan(const std::string& name, Restoration& restoration) const = 0;
+  virtual void plan(const std::string& name, LoadPlan& load_plan) const = 0;
 };
 
 using StatePtr = std::unique_ptr<State>;
 // The keys of the tensors that an optimizer may be stepping.
-using ParameterKeys = std::function<std::unordered_map<const c10::TensorImpl*, std::string>()>;
+using ParameterKeys = std::function<std::unordered_map<TensorId, std::string>()>;
 
 StatePtr state_of(detail::ModuleRef module);
 StatePtr state_of(at::Tensor* tensor);
@@ -45,9 +46,14 @@ StatePtr state_of(detail::Accessors<std::int64_t> number);
 StatePtr state_of(detail::Accessors<double> number);
 StatePtr state_of(detail::Accessors<std::string> bytes);
 StatePtr state_of(detail::ScalerState* scaler);
-StatePtr state_of(ResumableStream& loader);
-// Throws Error for a class that it does not know.
-StatePtr state_of(torch::optim::Optimizer& optimizer, ParameterKeys keys);
+StatePtr state_of(LoaderPipeline& loader);
+// Throws Error for an unknown class of optimizer.
+StatePtr state_of(torch::optim::Optimizer& optimizer, ParameterKeys keys,
+                  ParameterRegistry& registry);
+
+// The random generators, which every checkpoint holds.
+void collect_random_state(const RandomStreams& random, Entries& shared, Entries& own);
+void plan_random_state(RandomStreams& random, std::int64_t step, LoadPlan& load_plan);
 
 at::Tensor tensor_of_bytes(std::string_view bytes);
 std::string bytes_in(const StoredTensor& stored);

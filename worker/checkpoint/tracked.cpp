@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "worker/data/sliced_stream.h"
+#include "worker/data/loader.h"
 #include "worker/formats/safetensors_file.h"
 
 namespace ddplaunch {
@@ -27,12 +27,13 @@ void Tracked::add(const std::string& name, const detail::Trackable& what, bool p
     item.state->collect(name, entries);
     if (entries.empty()) throw Error("it has no parameter and no buffer. Register them first.");
     for (const Entry& entry : entries) {
-      if (per_rank && (entry.piece_of != nullptr || division_of(entry.owner) != nullptr)) {
+      if (per_rank && (registry_.fsdp_sharding_of(entry.tensor) != nullptr ||
+                       registry_.sharding_of(entry.owner) != nullptr)) {
         throw Error("'{}' is divided among the ranks, which save it together. Use track.",
                     entry.key);
       }
-      if (const auto obstacle = obstacle_to_saving(entry.tensor)) {
-        throw Error("'{}' {}. Or track it with a save and a load function.", entry.key, *obstacle);
+      if (const auto reason = why_unsavable(entry.tensor)) {
+        throw Error("'{}' {}. Or track it with a save and a load function.", entry.key, *reason);
       }
     }
   }
@@ -45,11 +46,12 @@ StatePtr Tracked::make_state(const detail::Trackable& what, bool per_rank) const
   return std::visit(
       [&]<class Target>(const Target& target) {
         if constexpr (std::same_as<Target, torch::optim::Optimizer*>) {
-          return state_of(*target, [this, per_rank] { return parameter_keys(per_rank); });
+          return state_of(
+              *target, [this, per_rank] { return parameter_keys(per_rank); }, registry_);
         } else if constexpr (std::same_as<Target, detail::BatchStream*>) {
           if (target == nullptr) throw Error("the loader has been moved from.");
           if (per_rank) throw Error("a loader is at the same place on all ranks. Use track.");
-          return state_of(static_cast<ResumableStream&>(*target));
+          return state_of(static_cast<LoaderPipeline&>(*target));
         } else {
           return state_of(target);
         }
@@ -57,39 +59,41 @@ StatePtr Tracked::make_state(const detail::Trackable& what, bool per_rank) const
       what.target);
 }
 
-std::unordered_map<const c10::TensorImpl*, std::string> Tracked::parameter_keys(
-    bool per_rank) const {
+std::unordered_map<TensorId, std::string> Tracked::parameter_keys(bool per_rank) const {
   Entries entries;
   for (const Item& item : items_) {
     if (item.holds_parameters && (per_rank || !item.per_rank)) {
       item.state->collect(item.name, entries);
     }
   }
-  // Of a tensor's keys the least counts, so that the order of the calls to track does not.
+  // A tensor with several keys uses the lowest, so the order of the calls to track does not matter.
   std::ranges::sort(entries, {}, &Entry::key);
-  std::unordered_map<const c10::TensorImpl*, std::string> keys;
-  for (const Entry& entry : entries) keys.emplace(entry.tensor.unsafeGetTensorImpl(), entry.key);
+  std::unordered_map<TensorId, std::string> keys;
+  for (const Entry& entry : entries) keys.emplace(id_of(entry.tensor), entry.key);
   return keys;
 }
 
-Contents Tracked::collect(Scope scope) const {
-  Contents contents;
+StateDict Tracked::collect(Scope scope) const {
+  StateDict contents;
   for (const Item& item : items_) {
     if (!item.is_in(scope)) continue;
     item.state->collect(item.name, item.per_rank ? contents.own : contents.shared);
   }
+  for (Entry& entry : contents.shared) {
+    if (entry.sharding == nullptr) entry.sharding = registry_.fsdp_sharding_of(entry.tensor);
+  }
   return contents;
 }
 
-void Tracked::plan(Scope scope, bool rank_is_new, Restoration& restoration) const {
+void Tracked::plan(Scope scope, bool rank_is_new, LoadPlan& load_plan) const {
   for (const Item& item : items_) {
     if (!item.is_in(scope) || (item.per_rank && rank_is_new)) continue;
-    if (restoration.keys_of(item.name).empty()) {
-      restoration.object(fmt::format("'{}' is not in the checkpoint", item.name));
+    if (load_plan.keys_of(item.name).empty()) {
+      load_plan.add_problem(fmt::format("'{}' is not in the checkpoint", item.name));
       continue;
     }
-    item.state->plan(item.name, restoration);
-    restoration.require_all_claimed(item.name);
+    item.state->plan(item.name, load_plan);
+    load_plan.require_all_claimed(item.name);
   }
 }
 

@@ -8,11 +8,11 @@
 
 namespace ddplaunch {
 
-// Our own keys start with it.
+// The keys that ddplaunch adds start with this name.
 inline constexpr std::string_view kReservedName = "ddplaunch";
 
 // A checkpoint's tensors, on one rank.
-struct Contents {
+struct StateDict {
   Entries shared;  // One copy is saved, for all ranks.
   Entries own;
 };
@@ -22,12 +22,14 @@ class Tracked {
  public:
   enum class Scope : std::uint8_t { kEverything, kModules, kNoCallbacks };
 
-  // Throws Error if it cannot be saved.
+  explicit Tracked(ParameterRegistry& registry) : registry_(registry) {}
+
+  // Throws Error if the item cannot be saved.
   void add(const std::string& name, const detail::Trackable& what, bool per_rank);
 
-  Contents collect(Scope scope) const;
-  // A rank that the checkpoint does not know keeps what it has of its own.
-  void plan(Scope scope, bool rank_is_new, Restoration& restoration) const;
+  StateDict collect(Scope scope) const;
+  // A rank that the checkpoint does not know keeps its current per-rank state.
+  void plan(Scope scope, bool rank_is_new, LoadPlan& load_plan) const;
 
   bool has(const std::string& name) const;
   bool has_any_per_rank() const;
@@ -47,8 +49,9 @@ class Tracked {
   };
 
   StatePtr make_state(const detail::Trackable& what, bool per_rank) const;
-  std::unordered_map<const c10::TensorImpl*, std::string> parameter_keys(bool per_rank) const;
+  std::unordered_map<TensorId, std::string> parameter_keys(bool per_rank) const;
 
+  ParameterRegistry& registry_;
   std::vector<Item> items_;
 };
 

@@ -1,42 +1,52 @@
 #include "worker/checkpoint/writer.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "common/log.h"
 #include "common/units.h"
+#include "worker/comm/objects.h"
 
 namespace ddplaunch {
 namespace {
 
-// In the exchange, a failure is its message after this mark.
-constexpr char kFailureMark = '!';
+// The other ranks may be writing to a slow disk. The launcher decides when the job hangs.
+constexpr std::chrono::hours kAgreementTimeout(24);
 
-std::string word_for(int rank, const std::function<std::string()>& work) {
-  try {
-    return work();
-  } catch (const Error& error) {
-    return fmt::format("{}on rank {}, {}", kFailureMark, rank, error.what());
-  }
+struct WriteResult {
+  std::string error;
+  std::vector<proto::StoredFile> files{};
+};
+BOOST_DESCRIBE_STRUCT(WriteResult, (), (error, files))
+
+// Empty if `work` succeeds.
+std::string error_of(int rank, const std::function<void()>& work) try {
+  work();
+  return "";
+} catch (const Error& error) {
+  return fmt::format("on rank {}, {}", rank, error.what());
 }
 
 }  // namespace
 
-Writer::Writer(const Group& group, std::filesystem::path directory, std::string token)
+Writer::Writer(const ProcessGroup& group, const StatusReporter& status,
+               std::filesystem::path directory, std::string token)
     : group_(group),
+      status_(status),
       directory_(std::move(directory)),
       token_(std::move(token)),
-      exchange_(group, token_) {}
+      store_(group.await([&] { return group.store_for(token_)->clone(); })) {}
 
-void Writer::reserve(const Share& share) {
-  if (drafts_ == 0) snapshot_.reserve(share);
+void Writer::reserve(const RankFiles& files) {
+  if (saves_started_ == 0) snapshot_.reserve(files);
 }
 
-void Writer::start(const Share& share, Task task) {
+void Writer::start(const RankFiles& files, Task task) {
   wait();
-  snapshot_.take(share, group_.rank());
+  snapshot_.take(files, group_.rank());
+  const std::string staging = DirectoryLock::staging_name(token_, ++saves_started_);
   writing_ = std::async(std::launch::async,
-                        [this, task = std::move(task),
-                         draft = Keeper::draft_name(token_, ++drafts_)] { write(task, draft); });
+                        [this, task = std::move(task), staging] { write(task, staging); });
 }
 
 void Writer::wait() {
@@ -51,54 +61,75 @@ void Writer::wait_quietly(std::chrono::milliseconds limit) const {
   if (is_busy()) writing_.wait_for(limit);
 }
 
-void Writer::write(const Task& task, const std::string& draft) const {
+void Writer::write(const Task& task, const std::string& staging) const {
   const int rank = group_.rank();
-  // Only rank 0 makes the draft, so a rank that has been cut off from it can write nothing.
-  const std::string begun = exchange_.settle(draft + "/begin", "", [&](const auto& /*words*/) {
-    return word_for(rank, [&] {
-      task.keeper->begin(draft);
-      return "";
+  // Only rank 0 creates the staging directory, so a rank that cannot see it writes nothing.
+  WriteResult own{agree(staging + "/begin", "", [&](const auto& /*messages*/) {
+    return error_of(rank, [&] { task.lock->begin(staging); });
+  })};
+  if (own.error.empty()) {
+    own.error = error_of(rank, [&] {
+      own.files = snapshot_.write(directory_ / staging, [&] { status_.heartbeat(); });
     });
+  }
+  const std::string error = agree(staging + "/end", encode_object(own), [&](const auto& messages) {
+    WriteResult all;
+    for (const std::string& message : messages) {
+      const auto result = decode_object<WriteResult>(message);
+      if (all.error.empty()) all.error = result.error;
+      all.files.insert(all.files.end(), result.files.begin(), result.files.end());
+    }
+    if (all.error.empty()) all.error = error_of(rank, [&] { commit(task, staging, all.files); });
+    if (!all.error.empty()) task.lock->discard(staging);
+    return all.error;
   });
-  const std::string part = !begun.empty() ? begun : word_for(rank, [&] {
-    return proto::encode_files(
-        snapshot_.write(directory_ / draft, [&] { group_.lockstep().beat(); }));
-  });
-  const std::string failure = exchange_.settle(draft + "/end", part, [&](const auto& parts) {
-    const auto failed = std::ranges::find_if(
-        parts, [](const auto& word) { return word.starts_with(kFailureMark); });
-    std::string verdict = failed != parts.end() ? *failed : word_for(rank, [&] {
-      commit(task, draft, parts);
-      return "";
-    });
-    if (!verdict.empty()) task.keeper->discard(draft);
-    return verdict;
-  });
-  if (!failure.empty()) {
+  if (!error.empty()) {
     throw Error(
         "step {} was not saved: {} The checkpoints before it are untouched. Mend that, as by "
         "making room or lowering .keep, and run the job again.",
-        task.manifest.step, failure.substr(1));
+        task.manifest.step, error);
   }
   if (task.on_disk) task.on_disk();
 }
 
-void Writer::commit(const Task& task, const std::string& draft,
-                    const std::vector<std::string>& parts) const {
+void Writer::commit(const Task& task, const std::string& staging,
+                    std::vector<proto::StoredFile> files) const {
   proto::Manifest manifest = task.manifest;
+  manifest.files = std::move(files);
   std::uint64_t bytes = 0;
-  for (const std::string& part : parts) {
-    for (proto::StoredFile& file : proto::decode_files(part)) {
-      bytes += file.bytes;
-      manifest.files.push_back(std::move(file));
-    }
-  }
-  const proto::CheckpointName name = task.keeper->commit(draft, manifest);
-  task.keeper->remove_old(name, task.keep, task.damaged);
+  for (const proto::StoredFile& file : manifest.files) bytes += file.bytes;
+  const proto::CheckpointName name = task.lock->commit(staging, manifest);
+  task.lock->remove_old(name, task.keep, task.damaged);
   log_info(fmt::format(
       "saved {} ({}){}.", (directory_ / name.text()).string(),
       format_bytes(static_cast<std::int64_t>(bytes)),
       manifest.best ? fmt::format(", with {:g} at step {}", *manifest.best, manifest.step) : ""));
+}
+
+std::string Writer::agree(const std::string& topic, const std::string& message,
+                          const Decide& decide) const {
+  const std::string key = topic + "/decision";
+  const auto messages = gather(topic + "/message", message);
+  if (group_.rank() == 0) store_->set(key, decide(messages));
+  store_->wait({key}, kAgreementTimeout);
+  std::string decision = store_->get_to_str(key);
+  gather(topic + "/received", "");  // Rank 0 may be about to exit, and it serves the store.
+  if (group_.rank() == 0) store_->deleteKey(key);
+  return decision;
+}
+
+// Only rank 0 waits, and only rank 0 gets the messages.
+std::vector<std::string> Writer::gather(const std::string& topic,
+                                        const std::string& message) const {
+  const auto key_of = [&](int rank) { return fmt::format("{}/{}", topic, rank); };
+  store_->set(key_of(group_.rank()), message);
+  std::vector<std::string> messages;
+  for (int rank = 0; group_.rank() == 0 && rank < group_.size(); ++rank) {
+    store_->wait({key_of(rank)}, kAgreementTimeout);
+    messages.push_back(store_->get_to_str(key_of(rank)));
+    store_->deleteKey(key_of(rank));
+  }
+  return messages;
 }
 
 }  // namespace ddplaunch

@@ -8,51 +8,58 @@
 #include <set>
 #include <string>
 
-#include "worker/checkpoint/keeper.h"
+#include "worker/checkpoint/directory_lock.h"
 #include "worker/checkpoint/snapshot.h"
-#include "worker/comm/group.h"
-#include "worker/comm/store_exchange.h"
+#include "worker/comm/process_group.h"
 
 namespace ddplaunch {
 
-// Writes one checkpoint at a time, on a thread beside training. The ranks' threads meet in the
-// store, so a checkpoint is finished even if no rank takes another step.
+// Writes one checkpoint at a time, on a background thread. The ranks' threads agree through the
+// key-value store, so a checkpoint is finished even if no rank takes another step.
 class Writer {
  public:
   struct Task {
-    std::shared_ptr<const Keeper> keeper;  // Rank 0's. It holds the lock until the task is done.
-    proto::Manifest manifest;              // But for its files.
+    std::shared_ptr<const DirectoryLock> lock;  // Only rank 0 has one.
+    proto::Manifest manifest;                   // Without its list of files.
     int keep = 1;
     std::set<proto::CheckpointName> damaged;
     std::function<void()> on_disk;  // Called on the writing thread.
   };
 
-  Writer(const Group& group, std::filesystem::path directory, std::string token);
+  Writer(const ProcessGroup& group, const StatusReporter& status, std::filesystem::path directory,
+         std::string token);
 
-  // Gets the memory for a snapshot of this size ready, unless one has been taken.
-  void reserve(const Share& share);
+  // Prepares the memory for a snapshot of these files, unless a snapshot has been taken already.
+  void reserve(const RankFiles& files);
   // Collective. Waits for the last write, and returns when it has taken the snapshot.
-  void start(const Share& share, Task task);
+  void start(const RankFiles& files, Task task);
 
   bool is_busy() const { return writing_.valid(); }
-  // These two throw what a write has failed with, once.
+  // If a write has failed, the next call of either one throws its error. check() never blocks.
   void wait();
   void check();
-  // For a rank that is about to fail.
+  // Throws nothing. It is for a rank that is about to fail.
   void wait_quietly(std::chrono::milliseconds limit) const;
 
  private:
-  void write(const Task& task, const std::string& draft) const;
-  void commit(const Task& task, const std::string& draft,
-              const std::vector<std::string>& parts) const;
+  using Decide = std::function<std::string(const std::vector<std::string>& messages)>;
 
-  const Group& group_;
+  void write(const Task& task, const std::string& staging) const;
+  void commit(const Task& task, const std::string& staging,
+              std::vector<proto::StoredFile> files) const;
+  // Collective, once for each `topic`. Rank 0 decides from all ranks' messages, and tells all.
+  std::string agree(const std::string& topic, const std::string& message,
+                    const Decide& decide) const;
+  std::vector<std::string> gather(const std::string& topic, const std::string& message) const;
+
+  const ProcessGroup& group_;
+  const StatusReporter& status_;
   std::filesystem::path directory_;
   std::string token_;
-  StoreExchange exchange_;
-  std::int64_t drafts_ = 0;
+  c10::intrusive_ptr<c10d::Store> store_;  // A separate connection, as a waiting one is blocked.
+  std::int64_t saves_started_ = 0;
   Snapshot snapshot_;
-  std::future<void> writing_;  // Last, as its thread uses the rest.
+  std::future<void> writing_;  // Last, because its thread uses the other members.
 };
 
 }  // namespace ddplaunch

@@ -5,79 +5,134 @@
 
 #include <algorithm>
 #include <array>
-#include <sstream>
-#include <torch/csrc/distributed/c10d/comm.hpp>
+#include <numeric>
+#include <utility>
 
-#include "worker/comm/doubling.h"
-#include "worker/device/waits.h"
+#include "worker/comm/shard_range.h"
+#include "worker/compat/tensors.h"
+#include "worker/device/device.h"
 
 namespace ddplaunch {
 namespace {
 
-using Tensors = std::vector<at::Tensor>;
+using Indices = std::vector<std::size_t>;
 
-// What broadcast_from_main adds to a device's peak is about twice this.
-constexpr std::size_t kBroadcastBundleBytes = std::size_t{1} << 20U;
+// Groups the tensors by `key`, in the order of first appearance. Device numbers differ by rank.
+template <class Key>
+std::vector<Indices> group_by(const Tensors& tensors, Key key) {
+  std::vector<Indices> groups;
+  for (std::size_t index = 0; index < tensors.size(); ++index) {
+    const auto found = std::ranges::find(groups, key(tensors[index]),
+                                         [&](const Indices& one) { return key(tensors[one[0]]); });
+    (found == groups.end() ? groups.emplace_back() : *found).push_back(index);
+  }
+  return groups;
+}
 
-void require_fit(const Group& group, const at::Tensor& tensor, const char* collective) {
+auto dtype_and_device(const at::Tensor& tensor) {
+  return std::pair(tensor.scalar_type(), tensor.device());
+}
+
+template <class Item>
+std::vector<Item> select(const std::vector<Item>& items, const Indices& indices) {
+  std::vector<Item> chosen;
+  chosen.reserve(indices.size());
+  for (const std::size_t index : indices) chosen.push_back(items[index]);
+  return chosen;
+}
+
+void require_usable(const ProcessGroup& group, const at::Tensor& tensor, const char* collective) {
   if (!tensor.defined()) throw Error("{} was given an undefined tensor.", collective);
   if (tensor.layout() != at::kStrided) {
     throw Error("{} needs a dense tensor. Call to_dense() first.", collective);
   }
-  group.for_tensors_on(tensor.device());  // Before anything is allocated beside it.
+  group.backend_for(tensor.device());  // It throws before we allocate on a wrong device.
 }
 
-at::Tensor packed(const at::Tensor& tensor) {
+at::Tensor row_major(const at::Tensor& tensor) {
   return tensor.detach().resolve_conj().resolve_neg().contiguous();
 }
 
 // Runs `change` on the tensor's values in row-major order, which is the same on every rank.
 template <class Change>
 void change_in_place(const at::Tensor& tensor, Change change) {
-  const at::Tensor values = packed(tensor);
+  const at::Tensor values = row_major(tensor);
   change(values);
   if (values.const_data_ptr() != tensor.const_data_ptr()) {
     tensor.detach().copy_(values);
   } else if (!tensor.is_inference()) {
-    tensor.unsafeGetTensorImpl()->bump_version();  // A graph that saved the old values must fail.
+    bump_version(tensor);  // A graph that saved the old values must fail.
   }
 }
 
-// Backends differ in the dtypes that they know, but all can move bytes.
-at::Tensor as_bytes(const at::Tensor& contiguous) {
-  return contiguous.as_strided({contiguous.numel()}, {1}).view(at::kByte);
+at::Tensor flat(const at::Tensor& contiguous) {
+  return contiguous.as_strided({contiguous.numel()}, {1});
 }
 
-void reduce_packed(const Group& group, const at::Tensor& values, Op op,
-                   const char* caller = nullptr) {
-  c10d::AllreduceOptions options;
-  if (op == Op::kMin) options.reduceOp = c10d::ReduceOp::MIN;
-  if (op == Op::kMax) options.reduceOp = c10d::ReduceOp::MAX;
-  Tensors tensors{values};
+at::Tensor as_bytes(const at::Tensor& contiguous) { return flat(contiguous).view(at::kByte); }
+
+void reduce_in_place(const ProcessGroup& group, const at::Tensor& values, Op op,
+                     const char* caller = nullptr) {
   static constexpr std::array kNames{"all_reduce (sum)", "all_reduce (mean)", "all_reduce (min)",
                                      "all_reduce (max)"};
   const char* name = caller != nullptr ? caller : kNames.at(static_cast<std::size_t>(op));
-  group.communicate(describe_call(name, values), values.device(), [&] {
-    group.for_tensors_on(values.device())->allreduce(tensors, options)->wait();
-  });
+  group.communicate(describe_call(name, values.numel(), values.scalar_type()), values.device(),
+                    [&](Backend& backend, const auto& call) {
+                      backend.start_all_reduce(call, {flat(values)}, op)();
+                    });
 }
 
-Tensors gather_equal_sizes(const Group& group, const at::Tensor& flat) {
-  std::vector<Tensors> outputs{at::empty({group.size(), flat.numel()}, flat.options()).unbind()};
-  Tensors inputs{flat};
-  group.communicate(describe_call("all_gather", flat), flat.device(), [&] {
-    group.for_tensors_on(flat.device())->allgather(outputs, inputs)->wait();
-  });
-  return outputs[0];
+// `start` begins the backend's reduction of tensors of one dtype and device.
+template <class Start>
+PendingReduction start_reduction(const ProcessGroup& group, const std::string& caller,
+                                 Tensors tensors, bool in_bfloat16, Start start) {
+  std::vector<at::ScalarType> dtypes;
+  for (at::Tensor& tensor : tensors) {
+    dtypes.push_back(tensor.scalar_type());
+    if (tensor.is_sparse()) tensor = tensor.to_dense();
+    if (in_bfloat16 && tensor.is_floating_point() && tensor.element_size() > 2) {
+      tensor = tensor.to(at::kBFloat16);
+    }
+    tensor = tensor.resolve_conj().resolve_neg().contiguous();
+  }
+  std::vector<std::pair<Indices, PendingReduction>> started;
+  for (const Indices& indices : group_by(tensors, dtype_and_device)) {
+    const Tensors sent = select(tensors, indices);
+    std::int64_t values = 0;
+    for (const at::Tensor& tensor : sent) values += tensor.numel();
+    started.emplace_back(
+        indices, group.communicate(describe_call(caller, values, sent[0].scalar_type()),
+                                   sent[0].device(), [&](Backend& backend, const auto& call) {
+                                     return start(backend, call, sent);
+                                   }));
+  }
+  return [&group, started = std::move(started), dtypes = std::move(dtypes)] {
+    Tensors all(dtypes.size());
+    for (const auto& [indices, finish] : started) {
+      const Tensors results = group.await(finish);
+      for (std::size_t index = 0; index < indices.size(); ++index) {
+        all[indices[index]] = results[index].to(dtypes[indices[index]]);
+      }
+    }
+    return all;
+  };
 }
 
-// Each rank's `flat`, given every rank's length.
-Tensors gather_padded(const Group& group, const at::Tensor& flat,
+Tensors gather_equal_sizes(const ProcessGroup& group, const at::Tensor& own) {
+  const at::Tensor all = at::empty({group.size(), own.numel()}, own.options());
+  group.communicate(describe_call("all_gather", own.numel(), own.scalar_type()), own.device(),
+                    [&](Backend& backend, const auto& call) {
+                      backend.start_all_gather(call, {own}, {all.numel()})({all});
+                    });
+  return all.unbind();
+}
+
+// Each rank's flat tensor, given the length of each.
+Tensors gather_padded(const ProcessGroup& group, const at::Tensor& own,
                       const std::vector<std::int64_t>& lengths) {
   const std::int64_t longest = std::max<std::int64_t>(1, std::ranges::max(lengths));
   Tensors gathered = gather_equal_sizes(
-      group,
-      flat.numel() == longest ? flat : at::constant_pad_nd(flat, {0, longest - flat.numel()}));
+      group, own.numel() == longest ? own : at::constant_pad_nd(own, {0, longest - own.numel()}));
   for (std::size_t rank = 0; rank < gathered.size(); ++rank) {
     gathered[rank] = gathered[rank].narrow(0, 0, lengths[rank]);
   }
@@ -99,56 +154,60 @@ std::vector<std::int64_t> numbers_in(const at::Tensor& tensor) {
   return {first, first + tensor.numel()};
 }
 
-// Each rank's `flat` host tensor, whatever their lengths.
-Tensors gather_any_length(const Group& group, const at::Tensor& flat) {
-  const auto lengths = gather_equal_sizes(group, at::full({1}, flat.numel(), at::kLong));
-  return gather_padded(group, flat, numbers_in(at::cat(lengths)));
+// Each rank's flat host tensor, whatever their lengths are.
+Tensors gather_any_length(const ProcessGroup& group, const at::Tensor& own) {
+  const auto lengths = gather_equal_sizes(group, at::full({1}, own.numel(), at::kLong));
+  return gather_padded(group, own, numbers_in(at::cat(lengths)));
 }
 
 }  // namespace
 
-void all_reduce(const Group& group, const at::Tensor& tensor, Op op) {
-  require_fit(group, tensor, "all_reduce");
+std::string describe_call(std::string_view collective, std::int64_t values, at::ScalarType dtype) {
+  return fmt::format("{} of {} x {}", collective, values, toString(dtype));
+}
+
+void all_reduce(const ProcessGroup& group, const at::Tensor& tensor, Op op) {
+  require_usable(group, tensor, "all_reduce");
   const bool is_extreme = op == Op::kMin || op == Op::kMax;
   if (op == Op::kMean && !tensor.is_floating_point() && !tensor.is_complex()) {
     throw Error("all_reduce cannot hold a mean in a {} tensor. Convert it to floating point.",
                 toString(tensor.scalar_type()));
   }
   if (is_extreme && tensor.is_complex()) throw Error("complex numbers have no minimum or maximum.");
+
   change_in_place(tensor, [&](const at::Tensor& values) {
     if (values.scalar_type() == at::kBool) {
-      reduce_packed(group, as_bytes(values), is_extreme ? op : Op::kMax);
-    } else if (values.scalar_type() == at::kShort) {  // Neither Gloo nor NCCL has it.
+      reduce_in_place(group, as_bytes(values), is_extreme ? op : Op::kMax);
+    } else if (values.scalar_type() == at::kShort) {  // Neither Gloo nor NCCL has this dtype.
       const at::Tensor wider = values.to(at::kInt);
-      reduce_packed(group, wider, op);
+      reduce_in_place(group, wider, op);
       values.copy_(wider);
     } else {
-      // Half's sum overflows long before its mean does.
+      // In half precision, a sum overflows long before the mean does.
       const bool divide_first = op == Op::kMean && values.scalar_type() == at::kHalf;
       if (divide_first) values.div_(group.size());
-      reduce_packed(group, values.is_complex() ? at::view_as_real(values) : values, op);
+      reduce_in_place(group, real_values(values), op);
       if (op == Op::kMean && !divide_first) values.div_(group.size());
     }
   });
 }
 
-void broadcast(const Group& group, const at::Tensor& tensor, int root) {
-  require_fit(group, tensor, "broadcast");
+void broadcast(const ProcessGroup& group, const at::Tensor& tensor, int root) {
+  require_usable(group, tensor, "broadcast");
   if (root < 0 || root >= group.size()) {
     throw Error("broadcast's root is {}, but the ranks are 0 to {}.", root, group.size() - 1);
   }
   change_in_place(tensor, [&](const at::Tensor& values) {
-    Tensors tensors{as_bytes(values)};
-    c10d::BroadcastOptions options;
-    options.rootRank = root;
-    group.communicate(
-        describe_call(fmt::format("broadcast (from {})", root), values), values.device(),
-        [&] { group.for_tensors_on(values.device())->broadcast(tensors, options)->wait(); });
+    group.communicate(describe_call(fmt::format("broadcast (from {})", root), values.numel(),
+                                    values.scalar_type()),
+                      values.device(), [&](Backend& backend, const auto& call) {
+                        backend.broadcast(call, as_bytes(values), root);
+                      });
   });
 }
 
-Tensors all_gather(const Group& group, const at::Tensor& tensor) {
-  require_fit(group, tensor, "all_gather");
+Tensors all_gather(const ProcessGroup& group, const at::Tensor& tensor) {
+  require_usable(group, tensor, "all_gather");
   std::vector<std::int64_t> own_header = tensor.sizes().vec();
   own_header.push_back(static_cast<std::int64_t>(tensor.scalar_type()));
 
@@ -167,7 +226,7 @@ Tensors all_gather(const Group& group, const at::Tensor& tensor) {
     shapes.push_back(std::move(shape));
   }
 
-  Tensors gathered = gather_padded(group, as_bytes(packed(tensor)), lengths);
+  Tensors gathered = gather_padded(group, as_bytes(row_major(tensor)), lengths);
   for (std::size_t rank = 0; rank < gathered.size(); ++rank) {
     gathered[rank] = lengths[rank] == 0
                          ? at::empty(shapes[rank], tensor.options())
@@ -176,48 +235,82 @@ Tensors all_gather(const Group& group, const at::Tensor& tensor) {
   return gathered;
 }
 
-void barrier(const Group& group) {
-  // NCCL's own barrier is an all-reduce on a device that it may have to guess.
+void barrier(const ProcessGroup& group) {
+  // NCCL's own barrier is an all-reduce on a device that NCCL may have to guess.
   for (const c10::Device device : group.devices()) synchronize(device);
-  c10d::BarrierOptions options;
-  options.device = c10::kCPU;
-  group.communicate("barrier", [&] { group.for_tensors_on(c10::kCPU)->barrier(options)->wait(); });
+  group.communicate("barrier", c10::kCPU,
+                    [](Backend& backend, const auto& call) { backend.barrier(call); });
 }
 
-void broadcast_from_main(const Group& group, const Tensors& tensors) {
+void broadcast_from_main(const ProcessGroup& group, const Tensors& tensors) {
   if (group.size() == 1) return;
-  // In the order of first appearance, since each rank's devices have other numbers.
-  std::vector<Tensors> by_device;
-  for (const at::Tensor& tensor : tensors) {
-    if (tensor.numel() == 0) continue;
-    const auto bundle = std::ranges::find(by_device, tensor.device(),
-                                          [](const Tensors& found) { return found[0].device(); });
-    (bundle == by_device.end() ? by_device.emplace_back() : *bundle).push_back(tensor);
-  }
+  Tensors sent = tensors;
+  std::erase_if(sent, [](const at::Tensor& tensor) { return tensor.numel() == 0; });
   const at::NoGradGuard no_grad;
-  for (const Tensors& bundle : by_device) {
-    group.communicate("a broadcast of weights or buffers", bundle[0].device(), [&] {
-      c10d::broadcast_coalesced(group.for_tensors_on(bundle[0].device()), bundle,
-                                kBroadcastBundleBytes);
-    });
+  for (const Indices& indices : group_by(sent, std::mem_fn(&at::Tensor::device))) {
+    group.communicate("a broadcast of weights or buffers", sent[indices[0]].device(),
+                      [&](Backend& backend, const auto& call) {
+                        backend.broadcast_coalesced(call, select(sent, indices));
+                      });
   }
 }
 
-void all_reduce(const Group& group, std::vector<std::int64_t>& numbers, Op op, const char* caller) {
+PendingReduction start_all_reduce(const ProcessGroup& group, const std::string& caller,
+                                  Tensors flat_tensors, bool in_bfloat16) {
+  return start_reduction(group, caller, std::move(flat_tensors), in_bfloat16,
+                         [](Backend& backend, const auto& call, const Tensors& sent) {
+                           return backend.start_all_reduce(call, sent, Op::kSum);
+                         });
+}
+
+PendingReduction start_reduce_scatter(const ProcessGroup& group, const std::string& caller,
+                                      Tensors full_tensors, bool in_bfloat16) {
+  return start_reduction(group, caller, std::move(full_tensors), in_bfloat16,
+                         std::mem_fn(&Backend::start_reduce_scatter));
+}
+
+PendingAllGather start_all_gather(const ProcessGroup& group, const std::string& caller,
+                                  const Tensors& shards, const std::vector<std::int64_t>& sizes) {
+  std::vector<std::pair<Indices, PendingAllGather>> started;
+  for (const Indices& indices : group_by(shards, dtype_and_device)) {
+    const at::Tensor& first = shards[indices[0]];
+    const std::vector<std::int64_t> full_sizes = select(sizes, indices);
+    const std::int64_t values = std::reduce(full_sizes.begin(), full_sizes.end());
+    started.emplace_back(indices,
+                         group.communicate(describe_call(caller, values, first.scalar_type()),
+                                           first.device(), [&](Backend& backend, const auto& call) {
+                                             return backend.start_all_gather(
+                                                 call, select(shards, indices), full_sizes);
+                                           }));
+  }
+  return [&group, started = std::move(started)](const Tensors& full_tensors) {
+    for (const auto& [indices, finish] : started) {
+      group.await(
+          [&] { finish(full_tensors.empty() ? Tensors() : select(full_tensors, indices)); });
+    }
+  };
+}
+
+at::Tensor local_shard(const ProcessGroup& group, const at::Tensor& full) {
+  const ShardRange range(full.numel(), group.rank(), group.size());
+  const at::Tensor values = full.variable_data().contiguous();
+  return values.as_strided({range.count}, {1}, values.storage_offset() + range.first);
+}
+
+void all_reduce(const ProcessGroup& group, std::vector<std::int64_t>& numbers, Op op,
+                const char* caller) {
   const at::Tensor values = tensor_over(numbers.data(), numbers.size());
-  if (group.shared_memory() != nullptr || numbers.empty()) {
-    reduce_packed(group, values, op, caller);
-    return;
-  }
-  group.communicate(describe_call(caller, values),
-                    [&] { all_reduce_by_doubling(*group.for_tensors_on(c10::kCPU), values, op); });
+  group.communicate(
+      describe_call(caller, values.numel(), at::kLong), c10::kCPU,
+      [&](Backend& backend, const auto& call) { backend.all_reduce_integers(call, values, op); });
 }
 
-void all_reduce(const Group& group, std::vector<double>& numbers, Op op, const char* caller) {
-  reduce_packed(group, tensor_over(numbers.data(), numbers.size()), op, caller);
+void all_reduce(const ProcessGroup& group, std::vector<double>& numbers, Op op,
+                const char* caller) {
+  reduce_in_place(group, tensor_over(numbers.data(), numbers.size()), op, caller);
 }
 
-std::vector<std::string> all_gather(const Group& group, std::string text) {
+std::vector<std::string> all_gather(const ProcessGroup& group, std::string text) {
   std::vector<std::string> texts;
   for (const at::Tensor& bytes : gather_any_length(group, tensor_over(text))) {
     texts.emplace_back(static_cast<const char*>(bytes.const_data_ptr()), bytes.nbytes());
@@ -225,7 +318,7 @@ std::vector<std::string> all_gather(const Group& group, std::string text) {
   return texts;
 }
 
-std::string broadcast(const Group& group, std::string text, int root, const char* caller) {
+std::string broadcast(const ProcessGroup& group, std::string text, int root, const char* caller) {
   std::vector<std::int64_t> length{group.rank() == root ? std::ssize(text) : 0};
   all_reduce(group, length, Op::kMax, caller);
   text.resize(static_cast<std::size_t>(length[0]));
@@ -233,40 +326,32 @@ std::string broadcast(const Group& group, std::string text, int root, const char
   return text;
 }
 
-std::optional<Error> first_error(const Group& group, const std::function<void()>& work) {
-  std::string own;  // The exit code in one byte, and then the message.
+std::optional<Error> first_error(const ProcessGroup& group, const std::function<void()>& work) {
+  std::optional<std::pair<int, std::string>> own;
   try {
     work();
   } catch (const Error& error) {
-    own = static_cast<char>(error.exit_code()) + std::string(error.what());
+    own.emplace(error.exit_code(), error.what());
   }
-  for (const std::string& found : all_gather(group, own)) {
-    if (!found.empty()) return Error(static_cast<ExitCode>(found[0]), "{}", found.substr(1));
+  for (const auto& found : all_gather_object(group, own)) {
+    if (found) return Error(static_cast<ExitCode>(found->first), "{}", found->second);
   }
   return std::nullopt;
 }
 
-void fail_together(const Group& group, const std::function<void()>& work) {
+void fail_together(const ProcessGroup& group, const std::function<void()>& work) {
   if (const auto error = first_error(group, work)) throw Error(*error);
 }
 
-void require_same_as_main(const Group& group, const std::vector<std::string>& facts,
+void require_same_as_main(const ProcessGroup& group, const std::vector<std::string>& facts,
                           std::string_view subject, std::string_view fix) {
-  const std::string mains = broadcast(group, fmt::to_string(fmt::join(facts, std::string(1, '\0'))),
-                                      0, "the check of a new replica or loader");
-
-  std::istringstream remaining(mains);
-  for (std::size_t index = 0;; ++index) {
-    std::string main_fact;
-    std::getline(remaining, main_fact, '\0');
-    const std::string own_fact = index < facts.size() ? facts[index] : "";
-    if (own_fact != main_fact) {
-      const auto shown = [](const std::string& fact) { return fact.empty() ? "nothing" : fact; };
-      throw Error("{} differs between ranks: rank {} has {} where rank 0 has {}. {}", subject,
-                  group.rank(), shown(own_fact), shown(main_fact), fix);
-    }
-    if (own_fact.empty()) return;
-  }
+  const auto mains = decode_object<std::vector<std::string>>(
+      broadcast(group, encode_object(facts), 0, "the check of a new replica or loader"));
+  const auto [own, main] = std::ranges::mismatch(facts, mains);
+  if (own == facts.end() && main == mains.end()) return;
+  throw Error("{} differs between ranks: rank {} has {} where rank 0 has {}. {}", subject,
+              group.rank(), own == facts.end() ? "nothing" : *own,
+              main == mains.end() ? "nothing" : *main, fix);
 }
 
 }  // namespace ddplaunch

@@ -3,40 +3,64 @@
 #include <ATen/core/Tensor.h>
 #include <ddplaunch/options.h>
 
-#include <cstdint>
 #include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include "worker/comm/group.h"
+#include "worker/comm/objects.h"
+#include "worker/comm/process_group.h"
 
-// Collectives that behave alike on every backend, for dense tensors of any layout. When one
-// returns, a host tensor holds the result, and a device's current stream is ordered after it.
+// Collectives that behave alike on every backend. `caller` is the name that errors give to the
+// collective, such as "ctx.sum".
 namespace ddplaunch {
 
-void all_reduce(const Group& group, const at::Tensor& tensor, Op op);
-void broadcast(const Group& group, const at::Tensor& tensor, int root);
-std::vector<at::Tensor> all_gather(const Group& group, const at::Tensor& tensor);
-void barrier(const Group& group);
+// These take dense tensors with any strides. When a call returns, a host tensor holds the result,
+// and a device's current stream waits for it.
+void all_reduce(const ProcessGroup& group, const at::Tensor& tensor, Op op);
+void broadcast(const ProcessGroup& group, const at::Tensor& tensor, int root);
+Tensors all_gather(const ProcessGroup& group, const at::Tensor& tensor);
+void barrier(const ProcessGroup& group);
+// Copies rank 0's values, in a few collectives however many tensors there are.
+void broadcast_from_main(const ProcessGroup& group, const Tensors& tensors);
 
-// Rank 0's values, in few collectives however many tensors there are.
-void broadcast_from_main(const Group& group, const std::vector<at::Tensor>& tensors);
+// These are Backend's calls of the same names, for tensors that may differ in dtype and device.
+// With `in_bfloat16`, wider floating-point values are sent as bfloat16.
+PendingReduction start_all_reduce(const ProcessGroup& group, const std::string& caller,
+                                  Tensors flat_tensors, bool in_bfloat16);
+PendingReduction start_reduce_scatter(const ProcessGroup& group, const std::string& caller,
+                                      Tensors full_tensors, bool in_bfloat16);
+PendingAllGather start_all_gather(const ProcessGroup& group, const std::string& caller,
+                                  const Tensors& shards, const std::vector<std::int64_t>& sizes);
+// This rank's shard, which is a view if `full` is contiguous. It does not communicate.
+at::Tensor local_shard(const ProcessGroup& group, const at::Tensor& full);
 
-// `caller` is what the user knows the call as, such as ctx.sum.
-void all_reduce(const Group& group, std::vector<std::int64_t>& numbers, Op op, const char* caller);
-void all_reduce(const Group& group, std::vector<double>& numbers, Op op, const char* caller);
-std::vector<std::string> all_gather(const Group& group, std::string text);
-std::string broadcast(const Group& group, std::string text, int root, const char* caller);
+void all_reduce(const ProcessGroup& group, std::vector<std::int64_t>& numbers, Op op,
+                const char* caller);
+void all_reduce(const ProcessGroup& group, std::vector<double>& numbers, Op op, const char* caller);
+std::vector<std::string> all_gather(const ProcessGroup& group, std::string text);
+std::string broadcast(const ProcessGroup& group, std::string text, int root, const char* caller);
 
-// Runs `work` on every rank. If it throws an Error on any, all return the first such rank's.
-std::optional<Error> first_error(const Group& group, const std::function<void()>& work);
-// The same, but all throw it.
-void fail_together(const Group& group, const std::function<void()>& work);
+template <class Object>
+std::vector<Object> all_gather_object(const ProcessGroup& group, const Object& object) {
+  std::vector<Object> objects;
+  for (const std::string& text : all_gather(group, encode_object(object))) {
+    objects.push_back(decode_object<Object>(text));
+  }
+  return objects;
+}
 
-// On a rank whose `facts` are not rank 0's, throws an Error with the first that differs and `fix`.
-void require_same_as_main(const Group& group, const std::vector<std::string>& facts,
+// Runs `work` on every rank. If it throws an Error on any, all ranks return the lowest rank's.
+std::optional<Error> first_error(const ProcessGroup& group, const std::function<void()>& work);
+// The same, but all ranks throw that Error.
+void fail_together(const ProcessGroup& group, const std::function<void()>& work);
+
+// Throws on each rank whose `facts` differ from rank 0's, with the first difference and `fix`.
+void require_same_as_main(const ProcessGroup& group, const std::vector<std::string>& facts,
                           std::string_view subject, std::string_view fix);
+
+// As in "broadcast (from 0) of 8 x Float".
+std::string describe_call(std::string_view collective, std::int64_t values, at::ScalarType dtype);
 
 }  // namespace ddplaunch

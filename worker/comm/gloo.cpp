@@ -3,12 +3,12 @@
 #include <iostream>
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 
-#include "worker/comm/backends.h"
+#include "worker/comm/backend.h"
 
 namespace ddplaunch {
 namespace {
 
-// Some versions of Gloo greet on stdout, which is the trainer's.
+// Some versions of Gloo print a line to stdout, which belongs to the trainer.
 class MutedStdout {
  public:
   MutedStdout() { std::cout.setstate(std::ios::badbit); }
@@ -17,8 +17,8 @@ class MutedStdout {
   ~MutedStdout() { std::cout.clear(); }
 };
 
-// Threads that start while this lives do not preempt another when they wake. Gloo's socket thread
-// spins on a lock that the sender holds, for a whole time slice if it has taken the sender's core.
+// Threads that start while this lives do not preempt others when they wake. Otherwise Gloo's socket
+// thread could take the sender's core, and spin on the sender's lock for a whole time slice.
 class PoliteThreads {
  public:
   PoliteThreads() { set(SCHED_BATCH); }
@@ -37,7 +37,8 @@ class PoliteThreads {
 
 }  // namespace
 
-c10::intrusive_ptr<c10d::Backend> connect_gloo(const Rendezvous& rendezvous) {
+C10dGroup connect_gloo(const Rendezvous& rendezvous, const GroupMembers& members,
+                       c10::Device device) {
   using Gloo = c10d::ProcessGroupGloo;
   const PoliteThreads polite;
   c10::intrusive_ptr<Gloo::Options> options;
@@ -47,10 +48,14 @@ c10::intrusive_ptr<c10d::Backend> connect_gloo(const Rendezvous& rendezvous) {
   } else {
     options = Gloo::Options::create_default(rendezvous.timeout());  // Reads GLOO_SOCKET_IFNAME.
   }
-  const RankInfo& info = rendezvous.info();
+  const auto store = rendezvous.store_for(members.name + "/gloo");
   const MutedStdout muted;
-  return c10::make_intrusive<Gloo>(rendezvous.store_for("gloo"), info.rank, info.world_size,
-                                   options);
+  const auto gloo = c10::make_intrusive<Gloo>(store, members.rank, members.size(), options);
+  auto group = c10::make_intrusive<c10d::ProcessGroup>(store, members.rank, members.size());
+  group->setDefaultBackend(c10d::ProcessGroup::GLOO);
+  group->setBackend(c10::kCPU, c10d::ProcessGroup::GLOO, gloo);
+  if (!device.is_cpu()) group->setBackend(device.type(), c10d::ProcessGroup::GLOO, gloo);
+  return group;
 }
 
 }  // namespace ddplaunch

@@ -1,24 +1,24 @@
 #include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
 
 #include "common/error.h"
-#include "worker/comm/backends.h"
+#include "worker/comm/backend.h"
 
 namespace ddplaunch {
 
-c10::intrusive_ptr<c10d::ProcessGroup> connect_nccl(const Rendezvous& rendezvous,
-                                                    const std::string& name, c10::Device device) {
-  const RankInfo& info = rendezvous.info();
+C10dGroup connect_nccl(const Rendezvous& rendezvous, const GroupMembers& members,
+                       const std::string& name, c10::Device device) {
   const auto store = rendezvous.store_for(name);
   auto options = c10d::ProcessGroupNCCL::Options::create();
   options->timeout = rendezvous.timeout();
   options->group_name = name;
+  options->global_ranks_in_group.assign(members.world_ranks.begin(), members.world_ranks.end());
 
   // The order matters. setBackend overwrites the backend's bound device with the group's, and a
   // backend with none makes its communicator, and a context, on GPU 0.
-  auto group = c10::make_intrusive<c10d::ProcessGroup>(store, info.rank, info.world_size);
+  auto group = c10::make_intrusive<c10d::ProcessGroup>(store, members.rank, members.size());
   group->setBoundDeviceId(device);
   const auto nccl =
-      c10::make_intrusive<c10d::ProcessGroupNCCL>(store, info.rank, info.world_size, options);
+      c10::make_intrusive<c10d::ProcessGroupNCCL>(store, members.rank, members.size(), options);
   group->setDefaultBackend(c10d::ProcessGroup::NCCL);
   group->setBackend(device.type(), c10d::ProcessGroup::NCCL, nccl);
   try {

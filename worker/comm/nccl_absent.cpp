@@ -1,11 +1,10 @@
 #include "common/error.h"
-#include "worker/comm/backends.h"
+#include "worker/comm/backend.h"
 
 namespace ddplaunch {
 
-c10::intrusive_ptr<c10d::ProcessGroup> connect_nccl(const Rendezvous& /*rendezvous*/,
-                                                    const std::string& /*name*/,
-                                                    c10::Device /*device*/) {
+C10dGroup connect_nccl(const Rendezvous& /*rendezvous*/, const GroupMembers& /*members*/,
+                       const std::string& /*name*/, c10::Device /*device*/) {
   throw Error(kExitUsage,
               "this ddplaunch was built with a LibTorch that has no NCCL. Build it with "
               "scripts/install --cuda, or run with --backend gloo.");

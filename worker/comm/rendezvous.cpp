@@ -4,6 +4,8 @@
 
 #include <algorithm>
 #include <future>
+#include <numeric>
+#include <thread>
 #include <torch/csrc/distributed/c10d/HashStore.hpp>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
@@ -11,24 +13,24 @@
 
 #include "common/error.h"
 #include "common/network.h"
-#include "worker/comm/fresh_prefix.h"
+#include "common/random.h"
 
 namespace ddplaunch {
 namespace {
 
 // Loading LibTorch from a network file system can outlast a short collective timeout.
 constexpr std::chrono::milliseconds kShortestStartTimeout = std::chrono::minutes(5);
-// About the most that fits in the int of milliseconds that the store polls with.
+// About the longest timeout that fits in the store's int of milliseconds.
 constexpr std::chrono::milliseconds kEndless = std::chrono::days(24);
-// Long enough for the bytes of a last collective to have reached the slowest rank.
-constexpr std::chrono::seconds kPatience(2);
+// Long enough for the bytes of the last collective to reach the slowest rank.
+constexpr std::chrono::seconds kLastBytesTimeout(2);
 
 std::string key(const std::string& stage, int rank) { return fmt::format("{}/{}", stage, rank); }
 
-// Empty leaves it to c10d, which listens on every interface.
+// If the result is empty, c10d listens instead, on every interface.
 FileDescriptor listen_for_ranks(const RankInfo& info) {
   for (const std::string& address : resolve(info.master_addr)) {
-    // A host's own name often stands for loopback, where the other hosts would never find us.
+    // A host's own name often resolves to loopback, which the other hosts cannot reach.
     const bool is_for_other_hosts = info.local_world_size < info.world_size &&
                                     address != info.master_addr && info.master_addr != "localhost";
     if (is_loopback(address) && is_for_other_hosts) continue;
@@ -40,6 +42,40 @@ FileDescriptor listen_for_ranks(const RankInfo& info) {
                 format_endpoint(info.master_addr, info.master_port), listener.error.message());
   }
   return {};
+}
+
+// Collective. Returns a prefix for keys that no earlier attempt has used. torchrun's store keeps
+// its keys across a restart, and its nodes may count their restarts differently.
+//
+// Each rank writes a random token, and rank 0 answers that token. Rank 0 cannot tell a dead rank's
+// token from a live rank's, so it keeps answering until every rank has used the prefix.
+std::string agree_on_fresh_prefix(c10d::Store& store, const RankInfo& info,
+                                  std::chrono::milliseconds timeout) {
+  std::string token = random_id();
+  if (info.rank != 0) {
+    store.set(fmt::format("token/{}", info.rank), token);
+    std::string prefix = store.get_to_str("answer/" + token);
+    store.set(fmt::format("{}/received/{}", prefix, info.rank), "");
+    return prefix;
+  }
+
+  const auto deadline = std::chrono::steady_clock::now() + timeout;
+  std::vector<int> missing(static_cast<std::size_t>(info.world_size - 1));
+  std::iota(missing.begin(), missing.end(), 1);
+  while (true) {
+    std::erase_if(missing, [&](int rank) {
+      if (store.check({fmt::format("{}/received/{}", token, rank)})) return true;
+      const std::string key = fmt::format("token/{}", rank);
+      if (store.check({key})) store.set("answer/" + store.get_to_str(key), token);
+      return false;
+    });
+    if (missing.empty()) return token;
+    if (std::chrono::steady_clock::now() > deadline) {
+      throw PeerError("rank {} never joined. Check that all {} ranks were started.",
+                      fmt::join(missing, ", "), info.world_size);
+    }
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
+  }
 }
 
 c10::intrusive_ptr<c10d::Store> open_store(const RankInfo& info, std::chrono::milliseconds timeout,
@@ -111,35 +147,35 @@ c10::intrusive_ptr<c10d::Store> Rendezvous::store_for(const std::string& user) c
   return c10::make_intrusive<c10d::PrefixStore>(user, store_);
 }
 
-std::vector<std::string> Rendezvous::part(const std::string& last_words,
-                                          const std::function<void()>& if_kept_waiting) {
+std::vector<std::string> Rendezvous::finish(const std::string& summary,
+                                            const std::function<void()>& if_kept_waiting) {
   const auto finished_keys = keys_of_all_ranks("finished");
   try {
-    store_->set(key("finished", info_.rank), last_words);
+    store_->set(key("finished", info_.rank), summary);
     auto all_finished =
         std::async(std::launch::async, [&] { store_->wait(finished_keys, kEndless); });
-    if (all_finished.wait_for(kPatience) == std::future_status::timeout) if_kept_waiting();
+    if (all_finished.wait_for(kLastBytesTimeout) == std::future_status::timeout) if_kept_waiting();
     all_finished.get();
     store_->set(key("left", info_.rank), "");
   } catch (const c10::DistNetworkError&) {
-    // Rank 0 has gone with the store. Our work is done, and its exit code speaks for it.
+    // Rank 0 has ended, and the store with it. Our work is done, and rank 0 has its own exit code.
     return {};
   }
   if (info_.rank != 0) return {};
 
   store_->wait(keys_of_all_ranks("left"));  // The store must outlive its last client.
-  std::vector<std::string> words;
-  words.reserve(finished_keys.size());
-  for (const auto& finished : finished_keys) words.push_back(store_->get_to_str(finished));
-  return words;
+  std::vector<std::string> summaries;
+  summaries.reserve(finished_keys.size());
+  for (const auto& finished : finished_keys) summaries.push_back(store_->get_to_str(finished));
+  return summaries;
 }
 
-void Rendezvous::slip_away(const std::string& last_words) {
+void Rendezvous::finish_without_waiting(const std::string& summary) {
   try {
-    store_->set(key("finished", info_.rank), last_words);
+    store_->set(key("finished", info_.rank), summary);
     store_->set(key("left", info_.rank), "");
   } catch (const c10::DistError&) {
-    return;  // The store has gone with rank 0, so nobody waits on it.
+    return;  // The store has ended with rank 0, so no rank is waiting on it.
   }
 }
 

@@ -11,10 +11,21 @@
 
 #include "common/environment.h"
 #include "common/file_descriptor.h"
+#include "proto/status_table.h"
 
 namespace ddplaunch {
 
-// The key-value store through which the ranks find each other, and take their leave.
+// The ranks of one process group.
+struct GroupMembers {
+  proto::GroupId id;
+  std::string name;  // For errors and for keys in the store. No other group has the same name.
+  std::vector<int> world_ranks;
+  int rank;  // This rank's index in world_ranks.
+
+  int size() const { return static_cast<int>(world_ranks.size()); }
+};
+
+// The key-value store through which the ranks find each other, and learn that all have finished.
 class Rendezvous {
  public:
   // Blocks until every rank has arrived. Rank 0 serves the store, on `socket` if that is open.
@@ -22,19 +33,19 @@ class Rendezvous {
 
   const RankInfo& info() const { return info_; }
   std::chrono::milliseconds timeout() const { return timeout_; }
-  // Where the other ranks can reach this one. Nothing leaves the choice to Gloo and its variable.
+  // Where the other ranks can reach this one. If there is no result, Gloo chooses the address.
   std::optional<std::string> own_address() const;
 
-  // A part of the store whose keys clash with no other's.
+  // A part of the store with its own prefix for keys.
   c10::intrusive_ptr<c10d::Store> store_for(const std::string& user) const;
 
-  // Waits, however long it takes, until every rank has finished, and calls `if_kept_waiting` once
-  // if that is not soon. Rank 0 gets every rank's `last_words`, and the others get nothing.
-  std::vector<std::string> part(const std::string& last_words,
-                                const std::function<void()>& if_kept_waiting);
+  // Waits without a timeout until every rank has finished. Calls `if_kept_waiting` once if that
+  // takes long. Returns every rank's `summary` on rank 0, and nothing on the other ranks.
+  std::vector<std::string> finish(const std::string& summary,
+                                  const std::function<void()>& if_kept_waiting);
 
-  // Tells the others not to wait for this rank in part().
-  void slip_away(const std::string& last_words);
+  // Tells the others not to wait for this rank in finish().
+  void finish_without_waiting(const std::string& summary);
 
  private:
   std::vector<std::string> keys_of_all_ranks(const std::string& stage) const;

@@ -4,37 +4,48 @@
 
 namespace ddplaunch {
 
-Prefetcher::Prefetcher(std::size_t items, std::size_t threads, Make make)
-    : items_(items), make_(std::move(make)), ready_(threads) {
+Prefetcher::Prefetcher(std::size_t threads, NextTask next_task)
+    : next_task_(std::move(next_task)), queues_(threads) {
+  for (std::size_t task = 0; task < kDepth * threads; ++task) submit();
   threads_.reserve(threads);
   for (std::size_t thread = 0; thread < threads; ++thread) {
     threads_.emplace_back([this, thread](const std::stop_token& stop) { work(stop, thread); });
   }
 }
 
+void Prefetcher::submit() {
+  Task task = next_task_();
+  if (!task) return;
+  const std::scoped_lock lock(mutex_);
+  auto& queue = queues_[submitted_++ % queues_.size()];
+  results_.push_back(queue.emplace_back(std::move(task)).get_future());
+  has_work_.notify_all();
+}
+
 void Prefetcher::work(const std::stop_token& stop, std::size_t thread) {
-  auto& queue = ready_[thread];
-  for (std::size_t index = thread; index < items_; index += ready_.size()) {
+  auto& queue = queues_[thread];
+  while (true) {
     std::unique_lock lock(mutex_);
-    changed_.wait(lock, stop, [&] { return queue.size() < kDepth; });
+    has_work_.wait(lock, stop, [&] { return !queue.empty(); });
     if (stop.stop_requested()) return;
+    auto task = std::move(queue.front());
+    queue.pop_front();
     lock.unlock();
-    std::packaged_task<Item()> task([&] { return make_(thread, index); });
-    task();
-    lock.lock();
-    queue.push_back(task.get_future());
-    changed_.notify_all();
+    task(thread);
   }
 }
 
 Prefetcher::Item Prefetcher::next() {
-  auto& queue = ready_[handed_over_++ % ready_.size()];
-  std::unique_lock lock(mutex_);
-  changed_.wait(lock, [&] { return !queue.empty(); });
-  std::future<Item> item = std::move(queue.front());
-  queue.pop_front();
-  changed_.notify_all();
-  return item.get();
+  if (queues_.empty()) {
+    const Task task = next_task_();
+    return task ? task(0) : nullptr;
+  }
+  if (results_.empty()) return nullptr;
+  std::future<Item> result = std::move(results_.front());
+  results_.pop_front();
+  result.wait();
+  submit();
+  return result.get();
 }
 
 }  // namespace ddplaunch

@@ -5,8 +5,8 @@
 #include <optional>
 #include <string>
 
-// What only CUDA's own API can tell. Asking makes no context. Defined in cuda_facts.cpp, or in
-// cuda_facts_absent.cpp.
+// Facts that only CUDA's own API knows. Asking for them creates no context. The function is defined
+// in cuda_facts.cpp, or in cuda_facts_absent.cpp.
 namespace ddplaunch {
 
 struct GpuFacts {

@@ -2,10 +2,15 @@
 
 #include <ATen/Context.h>
 #include <ATen/DeviceAccelerator.h>
+#include <sys/resource.h>
 
+#include <algorithm>
+#include <atomic>
 #include <utility>
 
 #include "common/error.h"
+#include "common/log.h"
+#include "common/units.h"
 
 namespace ddplaunch {
 namespace {
@@ -36,6 +41,24 @@ int choose_index(const Settings& settings, int local_rank, int visible) {
               local_rank, index, visible - 1);
 }
 
+std::atomic<std::chrono::nanoseconds::rep> nanoseconds_waited = 0;
+
+template <class Wait>
+void time_wait(Wait wait) {
+  const auto start = std::chrono::steady_clock::now();
+  wait();
+  nanoseconds_waited += std::chrono::nanoseconds(std::chrono::steady_clock::now() - start).count();
+}
+
+// We read the peak, because a freed tensor's memory stays in the allocator's cache.
+std::int64_t peak_tensor_bytes(c10::Device device) {
+  if (device.is_cpu()) return 0;
+  c10::DeviceAllocator* allocator = at::getDeviceAllocator(device.type());
+  // Before its first use, the allocator throws when it is asked for statistics.
+  if (!allocator->initialized()) return 0;
+  return allocator->getDeviceStats(device.index()).allocated_bytes[0].peak;
+}
+
 }  // namespace
 
 PinnedDevice pin_device(const Settings& settings, int local_rank) {
@@ -45,9 +68,9 @@ PinnedDevice pin_device(const Settings& settings, int local_rank) {
   const auto type = at::accelerator::getAccelerator();
   const int count = type ? at::accelerator::deviceCount() : 0;
   if (!type || count == 0) {
-    const char* obstacle = type ? "CUDA finds no GPU" : "this LibTorch has no CUDA";
-    if (kind == DeviceKind::kAuto) return {c10::kCPU, obstacle};
-    throw Error(kExitUsage, "GPUs were asked for, but {}. {}, or run with --device cpu.", obstacle,
+    const char* reason = type ? "CUDA finds no GPU" : "this LibTorch has no CUDA";
+    if (kind == DeviceKind::kAuto) return {c10::kCPU, reason};
+    throw Error(kExitUsage, "GPUs were asked for, but {}. {}, or run with --device cpu.", reason,
                 type ? "Check the driver's version and CUDA_VISIBLE_DEVICES"
                      : "Build with scripts/install --cuda");
   }
@@ -62,6 +85,53 @@ void adopt_thread(c10::Device device) {
   thread_local bool adopted = false;
   if (device.is_cpu() || std::exchange(adopted, true)) return;
   if (at::accelerator::getDeviceIndex() == 0) at::accelerator::setDeviceIndex(device.index());
+}
+
+void synchronize(c10::Device device) {
+  if (device.is_cpu()) return;
+  time_wait([&] { at::accelerator::synchronizeDevice(device.index()); });
+}
+
+void synchronize_stream(c10::Device device) {
+  if (device.is_cpu()) return;
+  time_wait([&] { at::accelerator::getCurrentStream(device.index()).synchronize(); });
+}
+
+void synchronize(const c10::Event& event) {
+  time_wait([&] { event.synchronize(); });
+}
+
+std::chrono::nanoseconds time_waited_for_device() {
+  return std::chrono::nanoseconds(nanoseconds_waited);
+}
+
+void PlacementAudit::run(const std::vector<c10::Device>& own, std::string_view when) {
+  const auto type = at::accelerator::getAccelerator();
+  if (!type) return;
+  const auto& hooks = at::globalContext().getAcceleratorHooksInterface(type);
+  for (c10::DeviceIndex index = 0; index < at::accelerator::deviceCount(); ++index) {
+    const c10::Device device(*type, index);
+    if (std::ranges::count(own, device) > 0 || !hooks.hasPrimaryContext(index)) continue;
+    const std::int64_t bytes = peak_tensor_bytes(device);
+    const auto [reported, is_new] = reported_bytes_.emplace(index, bytes);
+    if (!is_new && std::exchange(reported->second, bytes) >= bytes) continue;
+
+    const std::string finding = fmt::format(
+        "{}, rank {} has a context on {} and has held {} of tensors there, but its own device is "
+        "{}. A context alone takes hundreds of MiB. Use ctx.device() for every tensor, on your own "
+        "threads and in torch::load too.",
+        when, rank_, device.str(), format_bytes(bytes), own.front().str());
+    if (strict_) throw Error("{}", finding);
+    log_warning(finding);
+  }
+}
+
+proto::PeakMemory peak_memory(const std::vector<c10::Device>& own) {
+  rusage usage{};
+  getrusage(RUSAGE_SELF, &usage);
+  proto::PeakMemory peak{.host_bytes = usage.ru_maxrss * 1024};
+  for (const c10::Device device : own) peak.device_bytes += peak_tensor_bytes(device);
+  return peak;
 }
 
 }  // namespace ddplaunch

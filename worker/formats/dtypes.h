@@ -17,7 +17,7 @@ struct Dtype {
   std::uint64_t bytes;
   std::string_view in_safetensors;
   std::string_view in_python;
-  std::string_view storage_class;  // torch.save gives the newer dtypes none.
+  std::string_view storage_class;  // Empty for the newer dtypes, which have no storage class.
 };
 
 inline constexpr auto kDtypes = std::to_array<Dtype>({

@@ -9,7 +9,7 @@
 
 namespace ddplaunch {
 
-// Memory to use over and over. It is not malloc's, which a worker tells never to give any back.
+// Reusable memory. It does not come from malloc, because a worker's malloc never returns memory.
 class HostBuffer {
  public:
   HostBuffer() = default;
@@ -19,10 +19,10 @@ class HostBuffer {
     if (memory_ != nullptr) munmap(memory_, bytes_);
   }
 
-  // It may move if it has to grow.
+  // The memory may move if it has to grow.
   char* at_least(std::size_t bytes) {
     if (bytes < bytes_) return memory_;
-    const std::size_t size = bytes + 1;  // The kernel maps nothing empty.
+    const std::size_t size = bytes + 1;  // The kernel cannot map 0 bytes.
     void* start = memory_ != nullptr ? mremap(memory_, bytes_, size, MREMAP_MAYMOVE)
                                      : mmap(nullptr, size, PROT_READ | PROT_WRITE,
                                             MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);

@@ -9,10 +9,10 @@
 namespace ddplaunch::pickle {
 namespace {
 
-// A tensor takes some thirty.
+// One tensor takes about thirty operations.
 constexpr std::size_t kMaxOperations = 8'000'000;
 
-// Those of protocols 2 to 5 that torch.save and LibTorch write.
+// The opcodes of protocols 2 to 5 that torch.save and LibTorch write.
 enum Opcode : std::uint8_t {
   kMark = '(',
   kEmptyTuple = ')',
@@ -81,7 +81,7 @@ class Machine {
   }
 
  private:
-  // Each of these three returns whether the opcode is one of its own.
+  // Each of these three returns whether it has handled the opcode.
   bool read_value(std::uint8_t opcode) {
     switch (opcode) {
       case kNone:

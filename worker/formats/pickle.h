@@ -5,13 +5,12 @@
 #include <string_view>
 #include <vector>
 
-// Reads Python's pickles as plain data. What Python would call or construct is only noted.
-//
-// LibTorch's Unpickler will not do: it reads an OrderedDict, which every state_dict is, as None,
-// and trusts the sizes in the file. torch::jit::load runs the file's __setstate__.
+// Reads Python's pickles as plain data. It records what Python would call, and calls nothing.
+// We cannot use LibTorch's Unpickler. It reads an OrderedDict, and so every state_dict, as None,
+// and it trusts the sizes in the file. torch::jit::load runs the file's __setstate__.
 namespace ddplaunch::pickle {
 
-// A place in Graph::nodes. Nodes may refer to each other in circles, and node 0 is None.
+// An index into Graph::nodes. Nodes may form cycles, and node 0 is None.
 using Id = std::uint32_t;
 
 struct Node {
@@ -21,12 +20,12 @@ struct Node {
   std::int64_t integer = 0;
   std::string_view module{};  // With `text`, for a name, or for the name that is called.
   std::string_view text{};
-  std::vector<Id> items{};  // Of a list or tuple, or a dict's keys and values in turn.
+  std::vector<Id> items{};  // The items of a list or tuple, or alternating keys and values.
   Id arguments = 0;         // Of a call, or a persistent id's own value.
   Id state = 0;
 };
 
-// It refers to the bytes that it was read from.
+// A Graph points into the bytes that it was read from.
 struct Graph {
   std::vector<Node> nodes;
   Id root = 0;

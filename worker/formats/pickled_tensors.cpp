@@ -9,7 +9,7 @@ using pickle::Graph;
 using pickle::Node;
 
 constexpr std::size_t kMaxNesting = 100;
-// A small pickle can refer to one dict from many places, and so stand for a vast tree.
+// A small pickle can refer to one dict from many places, and so describe a huge tree.
 constexpr std::size_t kMaxWalkBytes = std::size_t{256} << 20U;
 constexpr std::size_t kBytesOfAVisit = 32;
 constexpr std::size_t kMaxStorageKeyBytes = 64;

@@ -14,7 +14,7 @@ namespace ddplaunch {
 struct PickledTensor {
   std::string storage;
   const Dtype* dtype = nullptr;
-  std::int64_t offset = 0;  // This and the strides count values.
+  std::int64_t offset = 0;  // This and the strides count values, not bytes.
   std::vector<std::int64_t> shape{};
   std::vector<std::int64_t> strides{};
   std::uint64_t reach_bytes = 0;  // How large the storage must be.

@@ -27,14 +27,13 @@ struct Field {
 
 // The header's size, from the start of a file of `file_bytes`.
 std::size_t header_bytes(std::string_view start, std::uint64_t file_bytes);
-// In the order of their offsets. Together they are known to fill the `data_bytes` exactly.
+// The fields, in the order of their offsets. Throws unless they fill `data_bytes` exactly.
 std::vector<Field> parse_header(std::string_view header, std::uint64_t data_bytes);
 
-// Sorts the fields so that each is aligned, sets where they lie, and returns all that precedes
-// them.
+// Sorts the fields so that each is aligned, and sets their offsets. Returns the file's header.
 std::string lay_out(std::vector<Field>& fields);
 
-// Each key's file, which is known to be named as lying under the index's folder.
+// The file of each key. Throws if a file's name leads outside the index's folder.
 std::map<std::string, std::string> parse_index(std::string_view text);
 
 }  // namespace ddplaunch::safetensors

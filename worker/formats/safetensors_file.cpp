@@ -5,28 +5,28 @@
 #include <cstring>
 #include <utility>
 
-#include "common/disk_file.h"
+#include "common/files.h"
 
 namespace ddplaunch {
 namespace {
 
-constexpr std::uint64_t kConversionPieceBytes = std::uint64_t{8} << 20U;
+constexpr std::uint64_t kConversionChunkBytes = std::uint64_t{8} << 20U;
 
 bool is_plain_on_host(const at::Tensor& tensor) {
   return tensor.is_cpu() && tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg();
 }
 
-// NOLINTNEXTLINE(misc-no-recursion): it halves the tensor until a piece is small.
+// NOLINTNEXTLINE(misc-no-recursion): it halves the tensor until a chunk is small.
 void fill_from(const DiskFile& file, std::uint64_t offset, const Dtype& dtype,
                const at::Tensor& host, HostBuffer& staging) {
   const auto bytes_for = [&](const at::Tensor& part) { return dtype.bytes * part.numel(); };
   const std::uint64_t bytes = bytes_for(host);
   if (host.scalar_type() == dtype.type && is_plain_on_host(host)) {
     file.read_at(offset, {static_cast<char*>(host.mutable_data_ptr()), bytes});
-  } else if (bytes <= kConversionPieceBytes) {
-    char* piece = staging.at_least(bytes);
-    file.read_at(offset, {piece, bytes});
-    host.copy_(at::from_blob(piece, host.sizes(), dtype.type));
+  } else if (bytes <= kConversionChunkBytes) {
+    char* chunk = staging.at_least(bytes);
+    file.read_at(offset, {chunk, bytes});
+    host.copy_(at::from_blob(chunk, host.sizes(), dtype.type));
   } else {
     const auto halves = host.squeeze().chunk(2);
     fill_from(file, offset, dtype, halves[0], staging);
@@ -63,7 +63,7 @@ StoredTensors open_safetensors(const std::filesystem::path& path) {
   return tensors;
 }
 
-std::optional<std::string> obstacle_to_saving(const at::Tensor& tensor) {
+std::optional<std::string> why_unsavable(const at::Tensor& tensor) {
   if (!tensor.defined()) return "is undefined. Give it its shape first";
   if (tensor.layout() != at::kStrided || tensor.is_nested()) return "is not dense";
   if (tensor.is_meta()) return "is on the meta device, and has no values";
@@ -74,8 +74,8 @@ std::optional<std::string> obstacle_to_saving(const at::Tensor& tensor) {
 SafetensorsPlan::SafetensorsPlan(std::map<std::string, at::Tensor> named)
     : tensors(std::move(named)) {
   for (const auto& [name, tensor] : tensors) {
-    if (const auto obstacle = obstacle_to_saving(tensor)) {
-      throw Error("'{}' cannot be saved, as it {}.", name, *obstacle);
+    if (const auto reason = why_unsavable(tensor)) {
+      throw Error("'{}' cannot be saved, as it {}.", name, *reason);
     }
     fields.push_back({name, find_dtype(&Dtype::type, tensor.scalar_type()), tensor.sizes().vec()});
   }

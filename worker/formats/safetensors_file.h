@@ -17,9 +17,9 @@ namespace ddplaunch {
 StoredTensors open_safetensors(const std::filesystem::path& path);
 
 // Why safetensors cannot hold this tensor, as in "is sparse".
-std::optional<std::string> obstacle_to_saving(const at::Tensor& tensor);
+std::optional<std::string> why_unsavable(const at::Tensor& tensor);
 
-// A file that is yet to be written: `head`, and then each field's values.
+// A file that will be written: first `head`, and then each field's values.
 struct SafetensorsPlan {
   // Throws an Error with the name of a tensor that cannot be saved.
   explicit SafetensorsPlan(std::map<std::string, at::Tensor> named);

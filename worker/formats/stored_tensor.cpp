@@ -5,6 +5,8 @@
 
 #include <span>
 
+#include "worker/compat/tensors.h"
+
 namespace ddplaunch {
 
 at::Tensor StoredTensor::read() const {
@@ -14,11 +16,11 @@ at::Tensor StoredTensor::read() const {
 }
 
 StoredTensor StoredTensor::part(std::int64_t first, std::int64_t count) const {
-  return {dtype, {count}, [whole = *this, first, count](const at::Tensor& flat) {
-            if (whole.fill_part) {
-              whole.fill_part(first, flat);
+  return {dtype, {count}, [full = *this, first, count](const at::Tensor& flat) {
+            if (full.fill_part) {
+              full.fill_part(first, flat);
             } else {
-              flat.copy_(whole.read().view(-1).narrow(0, first, count));
+              flat.copy_(full.read().view(-1).narrow(0, first, count));
             }
           }};
 }
@@ -28,7 +30,7 @@ void InPlaceReader::read(const StoredTensor& stored, const at::Tensor& target) {
   const at::Tensor values = target.detach();
   if (values.is_cpu()) {
     stored.fill(values);
-    if (!values.is_inference()) values.unsafeGetTensorImpl()->bump_version();
+    if (!values.is_inference()) bump_version(values);
     return;
   }
   // With any other strides or dtype, the copy would go through a second tensor on the device.

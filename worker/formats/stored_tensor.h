@@ -18,7 +18,7 @@ struct StoredTensor {
   std::vector<std::int64_t> shape;
   // Takes a host tensor of that shape, with any dtype and strides.
   std::function<void(const at::Tensor& host)> fill;
-  // Takes a flat one, for the values from `first` on. Unset if the file cannot give just those.
+  // Takes a flat tensor, for the values from `first` on. Unset if the file cannot read a range.
   std::function<void(std::int64_t first, const at::Tensor& flat)> fill_part{};
 
   at::Tensor read() const;
@@ -28,8 +28,8 @@ struct StoredTensor {
 
 using StoredTensors = std::map<std::string, StoredTensor>;
 
-// Puts stored values into existing tensors. It allocates nothing on a device, and on the host no
-// more than the largest of them.
+// Copies stored values into existing tensors. It allocates nothing on a device. On the host it
+// allocates no more than the size of the largest tensor.
 class InPlaceReader {
  public:
   void read(const StoredTensor& stored, const at::Tensor& target);
@@ -41,7 +41,7 @@ class InPlaceReader {
 // As in "Float [3, 4]".
 std::string describe_shape(at::ScalarType dtype, at::IntArrayRef shape);
 
-// The first of them, a line each, and how many more there are.
+// Lists the first problems, one on each line, and says how many more there are.
 std::string list_problems(const std::vector<std::string>& problems);
 
 }  // namespace ddplaunch

@@ -6,7 +6,7 @@
 #include <memory>
 #include <span>
 
-#include "common/disk_file.h"
+#include "common/files.h"
 #include "worker/formats/pickled_tensors.h"
 
 namespace ddplaunch {
@@ -23,7 +23,7 @@ struct Storage {
 };
 using Storages = std::map<std::string, Storage>;
 
-// Many tensors may be views of one storage, so the latest stays.
+// Many tensors may be views of one storage, so we keep the last storage that was read.
 class LatestStorage {
  public:
   char* load(const std::string& key, const Storage& storage) {
@@ -92,7 +92,7 @@ StoredTensors open_zip(const std::filesystem::path& path, std::uint64_t file_byt
   const pickle::Graph graph = pickle::parse(pickled);
   Storages storages;
   for (const auto& [key, value_bytes] : find_storages(graph)) {
-    // PyTorch does not compress them, so one that is larger than the file is a lie.
+    // PyTorch does not compress storages, so a size that is larger than the file is invalid.
     if (zip->hasRecord("data/" + key)) storages[key] = record("data/" + key, file_bytes);
   }
   return views_of(storages, graph);

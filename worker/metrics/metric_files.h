@@ -10,8 +10,8 @@
 
 namespace ddplaunch {
 
-// Adds to a folder's metrics.jsonl, and writes a TensorBoard file beside it. If it cannot, it
-// warns once: metrics are not worth a job.
+// Appends to a folder's metrics.jsonl, and writes a TensorBoard file beside it. If that fails, it
+// warns once and the job goes on.
 class MetricFiles {
  public:
   MetricFiles(std::filesystem::path directory, const RankInfo& info, std::string run_id)

@@ -8,20 +8,24 @@
 #include <utility>
 
 #include "worker/comm/collectives.h"
-#include "worker/device/waits.h"
+#include "worker/device/device.h"
 
 namespace ddplaunch {
 namespace {
 
-// Beside the launcher's live line, one now and then is enough to show the trend.
-constexpr std::chrono::seconds kBetweenLinesOnShow(30);
-constexpr std::size_t kMostOnShow = 32;
-constexpr std::size_t kMostLeftOut = 16;  // A step may have several losses, as a GAN's has.
+// While the launcher displays its live line, a printed line now and then shows the trend.
+constexpr std::chrono::seconds kLineIntervalWhileDisplayed(30);
+constexpr std::size_t kMaxDisplayed = 32;
+constexpr std::size_t kMaxLeftOut = 16;  // A step may have several losses, as a GAN's has.
 
 }  // namespace
 
-Metrics::Metrics(const Group& group, const RankInfo& info, const Settings& settings)
-    : group_(group), every_steps_(settings.log_every_steps), due_step_(every_steps_.value_or(1)) {
+Metrics::Metrics(const ProcessGroup& group, const StatusReporter& status, const RankInfo& info,
+                 const Settings& settings)
+    : group_(group),
+      status_(status),
+      every_steps_(settings.log_every_steps),
+      due_step_(every_steps_.value_or(1)) {
   if (info.rank != 0 || settings.log_dir.empty()) return;
   files_.emplace(std::filesystem::absolute(settings.log_dir), info,
                  find_variable(process_environment(), kRunIdVariable).value_or("none"));
@@ -55,17 +59,17 @@ void Metrics::log(std::string_view name, const at::Tensor& value) {
   ++logged.count;
 }
 
-void Metrics::note_loss(const at::Tensor& loss, bool counts) {
+void Metrics::on_backward(const at::Tensor& loss, bool has_samples) {
   if (!loss.defined()) return;
   std::erase_if(left_out_, [&](const at::Tensor& earlier) { return loss.is_alias_of(earlier); });
-  if (counts) return;
-  if (left_out_.size() == kMostLeftOut) left_out_.pop_front();
+  if (has_samples) return;
+  if (left_out_.size() == kMaxLeftOut) left_out_.pop_front();
   left_out_.push_back(loss.detach());
 }
 
 void Metrics::on_step(std::int64_t step) {
   if (step < due_step_) return;
-  report(step, merge_means(all_gather(group_, take_means())));
+  report(step, merge_means(all_gather_object(group_, take_means())));
   if (every_steps_) {
     due_step_ = step + *every_steps_;
     return;
@@ -73,7 +77,8 @@ void Metrics::on_step(std::int64_t step) {
   const auto now = std::chrono::steady_clock::now();
   std::vector<std::int64_t> due{next_report_step(step, step - std::exchange(last_step_, step),
                                                  now - std::exchange(last_time_, now))};
-  all_reduce(group_, due, Op::kMin, "ctx.step");  // Each has its own clock, and they must agree.
+  // The ranks' clocks differ, but the ranks must agree.
+  all_reduce(group_, due, Op::kMin, "ctx.step");
   due_step_ = due[0];
 }
 
@@ -85,31 +90,28 @@ void Metrics::resume_at(std::int64_t step) {
   last_time_ = std::chrono::steady_clock::now();
 }
 
-std::string Metrics::take_means() {
+Means Metrics::take_means() {
   Means means;
   for (const auto& [name, logged] : std::exchange(series_, {})) {
     if (logged.device_sum.defined()) synchronize_stream(logged.device_sum.device());
     const double on_device = logged.device_sum.defined() ? logged.device_sum.item<double>() : 0;
     means[name] = (logged.host_sum + on_device) / static_cast<double>(logged.count);
   }
-  return encode_means(means);
+  return means;
 }
 
 void Metrics::report(std::int64_t step, const Means& means) {
   if (means.empty()) return;
-  const Lockstep& lockstep = group_.lockstep();
-  // One that is logged once an epoch stays on show between.
-  if (latest_.size() > kMostOnShow) latest_.clear();
+  // A metric that is logged once in an epoch stays displayed in between.
+  if (latest_.size() > kMaxDisplayed) latest_.clear();
   for (const auto& [name, mean] : means) latest_[name] = mean;
-  lockstep.board().publish_metrics(lockstep.seat(),
-                                   fmt::format("{}\n", fmt::join(describe_means(latest_), "\n")));
+  status_.publish_metrics(fmt::format("{}\n", fmt::join(describe_means(latest_), "\n")));
   if (group_.rank() != 0) return;
   if (files_) files_->add(step, means);
   unprinted_ = format_report(step, means);
-  const bool is_displayed =
-      lockstep.board().is_displayed(lockstep.seat()) && isatty(STDOUT_FILENO) != 0;
+  const bool is_displayed = status_.is_displayed() && isatty(STDOUT_FILENO) != 0;
   if (every_steps_ || !is_displayed ||
-      std::chrono::steady_clock::now() - last_print_ >= kBetweenLinesOnShow) {
+      std::chrono::steady_clock::now() - last_print_ >= kLineIntervalWhileDisplayed) {
     print();
   }
 }
@@ -119,7 +121,7 @@ void Metrics::print() {
   last_print_ = std::chrono::steady_clock::now();
 }
 
-void Metrics::finish(std::int64_t step, const std::vector<std::string>& means_of_ranks) {
+void Metrics::finish(std::int64_t step, const std::vector<Means>& means_of_ranks) {
   report(step, merge_means(means_of_ranks));
   print();
 }

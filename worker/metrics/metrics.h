@@ -11,29 +11,30 @@
 #include <string_view>
 #include <vector>
 
-#include "worker/comm/group.h"
+#include "worker/comm/process_group.h"
 #include "worker/metrics/metric_files.h"
 
 namespace ddplaunch {
 
-// Gathers logged values, and now and then has their means printed, shown and written down.
+// Collects logged values, and periodically prints, displays and stores their means.
 class Metrics {
  public:
-  Metrics(const Group& group, const RankInfo& info, const Settings& settings);
+  Metrics(const ProcessGroup& group, const StatusReporter& status, const RankInfo& info,
+          const Settings& settings);
 
   void log(std::string_view name, double value);
   void log(std::string_view name, const at::Tensor& value);
 
   // The loss of an empty slice is NaN, and must not spoil the other ranks' mean if it is logged.
-  void note_loss(const at::Tensor& loss, bool counts);
+  void on_backward(const at::Tensor& loss, bool has_samples);
 
   // Collective, though it communicates only when a line is due.
   void on_step(std::int64_t step);
   void resume_at(std::int64_t step);
 
   // This rank's means since the last line, for finish() on rank 0.
-  std::string take_means();
-  void finish(std::int64_t step, const std::vector<std::string>& means_of_ranks);
+  Means take_means();
+  void finish(std::int64_t step, const std::vector<Means>& means_of_ranks);
 
  private:
   struct Series {
@@ -46,7 +47,8 @@ class Metrics {
   void report(std::int64_t step, const Means& means);
   void print();
 
-  const Group& group_;
+  const ProcessGroup& group_;
+  const StatusReporter& status_;
   std::optional<int> every_steps_;
   std::map<std::string, Series, std::less<>> series_;
   std::deque<at::Tensor> left_out_;

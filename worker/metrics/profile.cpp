@@ -1,8 +1,8 @@
 #include "worker/metrics/profile.h"
 
 #include <ATen/ATen.h>
-#include <torch/csrc/autograd/profiler_kineto.h>
 
+#include <boost/json/object.hpp>
 #include <boost/json/serialize.hpp>
 #include <chrono>
 #include <fstream>
@@ -10,7 +10,8 @@
 
 #include "common/log.h"
 #include "worker/comm/collectives.h"
-#include "worker/device/waits.h"
+#include "worker/compat/profiler.h"
+#include "worker/device/device.h"
 
 namespace ddplaunch {
 namespace {
@@ -36,31 +37,25 @@ class Timeline {
            std::uint64_t start_ns, std::uint64_t duration_ns) {
     if (rows_.insert(row).second) label("thread_name", row, row_name);
     const auto start = static_cast<double>(static_cast<std::int64_t>(start_ns - origin_ns_));
-    text_ +=
-        fmt::format(R"(,{{"ph":"X",{},"name":{},"ts":{:.3f},"dur":{:.3f}}})"
-                    "\n",
-                    place(row), quoted(name), start / 1e3, static_cast<double>(duration_ns) / 1e3);
+    add_event(row, {{"ph", "X"},
+                    {"name", name},
+                    {"ts", start / 1e3},
+                    {"dur", static_cast<double>(duration_ns) / 1e3}});
   }
 
   const std::string& text() const { return text_; }
 
  private:
-  static std::string quoted(const std::string& name) {
-    return boost::json::serialize(boost::json::string_view(name));
-  }
-
-  // Perfetto takes a thread's number for unique across processes, and process 0 for the idle one.
-  std::string place(std::uint64_t row) {
-    return fmt::format(
-        R"("pid":{},"tid":{})", rank_ + 1,
-        numbers_.try_emplace(row, static_cast<std::size_t>(rank_ + 1) * 100'000 + numbers_.size())
-            .first->second);
+  // Perfetto needs thread ids that are unique across processes, and treats process 0 as idle.
+  void add_event(std::uint64_t row, boost::json::object event) {
+    const std::size_t next = static_cast<std::size_t>(rank_ + 1) * 100'000 + numbers_.size();
+    event["pid"] = rank_ + 1;
+    event["tid"] = numbers_.try_emplace(row, next).first->second;
+    text_ += ',' + boost::json::serialize(event) + '\n';
   }
 
   void label(const char* kind, std::uint64_t row, const std::string& name) {
-    text_ += fmt::format(R"(,{{"ph":"M",{},"name":"{}","args":{{"name":{}}}}})"
-                         "\n",
-                         place(row), kind, quoted(name));
+    add_event(row, {{"ph", "M"}, {"name", kind}, {"args", {{"name", name}}}});
   }
 
   int rank_;
@@ -72,7 +67,7 @@ class Timeline {
 
 }  // namespace
 
-Profile::Profile(const Group& group, const Settings& settings)
+Profile::Profile(const ProcessGroup& group, const Settings& settings)
     : group_(group), wanted_(settings.profile) {
   if (wanted_) {
     directory_ = std::filesystem::absolute(settings.log_dir.empty() ? "." : settings.log_dir);
@@ -100,13 +95,12 @@ void Profile::finish() {
 }
 
 void Profile::start(std::int64_t step) {
-  using torch::profiler::impl::ActivityType;
   std::set activities{ActivityType::CPU};
   if (group_.device().is_cuda()) activities.insert(ActivityType::CUDA);
-  const torch::profiler::impl::ProfilerConfig config(torch::profiler::impl::ProfilerState::KINETO);
-  torch::autograd::profiler::prepareProfiler(config, activities);
-  barrier(group_);  // Preparing takes each rank its own time, which would show as a long wait.
-  torch::autograd::profiler::enableProfiler(config, activities);
+  const ProfilerConfig config(ProfilerState::KINETO);
+  kineto::prepareProfiler(config, activities);
+  barrier(group_);  // Ranks take different times to prepare, which would show as a wait.
+  kineto::enableProfiler(config, activities);
   thread_ = std::this_thread::get_id();
   boundaries_.push_back({step, wall_clock_ns()});
 }
@@ -118,7 +112,7 @@ std::string Profile::take_events() const {
                 "taken by several. Name steps that one thread takes.");
   }
   for (const c10::Device device : group_.devices()) synchronize(device);
-  const auto result = torch::autograd::profiler::disableProfiler();
+  const auto result = kineto::disableProfiler();
   std::vector<std::int64_t> origin{static_cast<std::int64_t>(boundaries_[0].time_ns)};
   all_reduce(group_, origin, Op::kMin, "--profile");
   // A little early, as the profiler has started before the first step.

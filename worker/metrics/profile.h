@@ -8,14 +8,14 @@
 #include <vector>
 
 #include "common/settings.h"
-#include "worker/comm/group.h"
+#include "worker/comm/process_group.h"
 
 namespace ddplaunch {
 
 // Runs LibTorch's profiler over some steps, and has rank 0 write one timeline for all ranks.
 class Profile {
  public:
-  Profile(const Group& group, const Settings& settings);
+  Profile(const ProcessGroup& group, const Settings& settings);
 
   // Collective. For the end of each step, and with 0 for the trainer's start.
   void on_step(std::int64_t step);
@@ -24,7 +24,7 @@ class Profile {
 
  private:
   struct Boundary {
-    std::int64_t step;  // The one that ends here.
+    std::int64_t step;  // The step that ends here.
     std::uint64_t time_ns;
   };
 
@@ -32,8 +32,8 @@ class Profile {
   void stop_and_write();
   std::string take_events() const;
 
-  const Group& group_;
-  std::optional<ProfiledSteps> wanted_;  // Until they have been written.
+  const ProcessGroup& group_;
+  std::optional<ProfiledSteps> wanted_;  // Set until the profile has been written.
   std::filesystem::path directory_;
   std::int64_t steps_seen_ = 0;
   std::vector<Boundary> boundaries_;  // Empty unless the profiler is running.

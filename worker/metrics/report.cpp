@@ -3,14 +3,12 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <bit>
-#include <sstream>
 
 namespace ddplaunch {
 namespace {
 
 constexpr std::chrono::duration<double> kReportInterval = std::chrono::seconds(2);
-// A few fast steps say little about the pace, so the stride grows by at most this.
+// A few fast steps do not predict the speed, so the interval grows by at most this factor.
 constexpr double kMaxGrowth = 10;
 
 // Control characters would break the line in two, or be obeyed by a terminal.
@@ -22,24 +20,12 @@ std::string printable(const std::string& name) {
 
 }  // namespace
 
-std::string encode_means(const Means& means) {
-  std::string text;
-  for (const auto& [name, mean] : means) {
-    text += fmt::format("{} {} {}", std::bit_cast<std::uint64_t>(mean), name.size(), name) + '\n';
-  }
-  return text;
-}
-
-Means merge_means(const std::vector<std::string>& encoded) {
+Means merge_means(const std::vector<Means>& of_ranks) {
   Means sums;
   std::map<std::string, int> ranks;
-  for (const std::string& text : encoded) {
-    std::istringstream rest(text);
-    std::uint64_t bits = 0;
-    for (std::size_t size = 0; rest >> bits >> size;) {
-      std::string name(size, '\0');
-      rest.ignore().read(name.data(), std::ssize(name));
-      sums[name] += std::bit_cast<double>(bits);
+  for (const Means& means : of_ranks) {
+    for (const auto& [name, mean] : means) {
+      sums[name] += mean;
       ++ranks[name];
     }
   }

@@ -6,16 +6,15 @@
 #include <string>
 #include <vector>
 
-// The line of metrics: what each rank sends for it, how it reads, and when the next is due.
+// The printed line of metrics: its values, its text, and when the next line is due.
 namespace ddplaunch {
 
 using Means = std::map<std::string, double>;
 
-std::string encode_means(const Means& means);
 // Averages each name over the ranks that sent it.
-Means merge_means(const std::vector<std::string>& encoded);
+Means merge_means(const std::vector<Means>& of_ranks);
 
-// Each as in "loss 2.0137", fit for a terminal whatever its name is.
+// Each is like "loss 2.0137", and is safe for a terminal whatever its name is.
 std::vector<std::string> describe_means(const Means& means);
 std::string format_report(std::int64_t step, const Means& means);
 

@@ -11,7 +11,7 @@ class Stragglers {
   // One rank's time since the last call, without its waits for other ranks.
   struct Period {
     double host_seconds = 0;
-    double device_seconds = 0;  // In which the host waited for its device.
+    double device_seconds = 0;  // The time in which the host waited for its device.
   };
 
   // Returns a warning for each rank that has now been slow for long enough, once.

@@ -1,10 +1,11 @@
 #include <ATen/ATen.h>
 #include <ddplaunch/optim.h>
 
+#include <algorithm>
 #include <map>
 #include <tuple>
 
-#include "worker/optim/fusion.h"
+#include "worker/optim/step.h"
 
 namespace ddplaunch {
 namespace {
@@ -26,7 +27,7 @@ std::vector<at::Tensor> state_tensors(torch::optim::OptimizerParamState& untyped
 
 template <class State>
 State& state_of(torch::optim::Optimizer& optimizer, const at::Tensor& parameter, bool amsgrad) {
-  auto& slot = optimizer.state()[parameter.unsafeGetTensorImpl()];
+  auto& slot = optimizer.state()[id_of(parameter)];
   if (!slot) slot = std::make_unique<State>();
   auto& state = static_cast<State&>(*slot);
   const auto start_at_zero = [&](at::Tensor& moment) {
@@ -61,7 +62,7 @@ void fused_step(torch::optim::Optimizer& optimizer, Kernel kernel) {
              std::vector(call.parameters.size(), step), options.lr(), std::get<0>(options.betas()),
              std::get<1>(options.betas()), options.weight_decay(), options.eps(), options.amsgrad(),
              /*maximize=*/false);
-      mark_changed(call.parameters);
+      std::ranges::for_each(call.parameters, bump_version);  // The kernel omits this.
     }
   }
 }
@@ -82,12 +83,12 @@ at::Tensor adam_step(Stock& optimizer, const torch::optim::Optimizer::LossClosur
 
 torch::Tensor AdamW::step(LossClosure closure) {
   return adam_step<torch::optim::AdamWOptions, torch::optim::AdamWParamState, torch::optim::AdamW>(
-      *this, closure, [](const auto&... arguments) { at::_fused_adamw_(arguments...); });
+      *this, closure, kFusedAdamW);
 }
 
 torch::Tensor Adam::step(LossClosure closure) {
   return adam_step<torch::optim::AdamOptions, torch::optim::AdamParamState, torch::optim::Adam>(
-      *this, closure, [](const auto&... arguments) { at::_fused_adam_(arguments...); });
+      *this, closure, kFusedAdam);
 }
 
 }  // namespace ddplaunch

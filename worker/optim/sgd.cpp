@@ -6,7 +6,7 @@
 #include <tuple>
 #include <unordered_map>
 
-#include "worker/optim/fusion.h"
+#include "worker/optim/step.h"
 
 namespace ddplaunch {
 namespace {
@@ -35,31 +35,31 @@ void fused_step(torch::optim::Optimizer& optimizer,
                 const torch::optim::OptimizerParamGroup& group) {
   const auto& options = static_cast<const torch::optim::SGDOptions&>(group.options());
   // A tied weight is listed twice, and torch::optim steps it twice. So do we, in two calls.
-  std::unordered_map<const c10::TensorImpl*, int> times_listed;
+  std::unordered_map<TensorId, int> times_listed;
   std::map<std::tuple<int, bool, c10::DeviceIndex, at::ScalarType>, SgdCall> calls;
   for (const at::Tensor& parameter : group.params()) {
     if (!parameter.grad().defined()) continue;
     at::Tensor momentum;
     bool is_first_step = false;
     if (options.momentum() != 0) {
-      auto& slot = optimizer.state()[parameter.unsafeGetTensorImpl()];
+      auto& slot = optimizer.state()[id_of(parameter)];
       if (!slot) slot = std::make_unique<SGDParamState>();
       at::Tensor& buffer = static_cast<SGDParamState&>(*slot).momentum_buffer();
       is_first_step = !buffer.defined();
       if (is_first_step) buffer = at::zeros_like(parameter);
       momentum = buffer;
     }
-    SgdCall& call = calls[{times_listed[parameter.unsafeGetTensorImpl()]++, is_first_step,
-                           parameter.get_device(), parameter.scalar_type()}];
+    SgdCall& call = calls[{times_listed[id_of(parameter)]++, is_first_step, parameter.get_device(),
+                           parameter.scalar_type()}];
     call.parameters.push_back(parameter);
     call.gradients.push_back(parameter.grad());
     if (momentum.defined()) call.momenta.push_back(momentum);
   }
   for (const auto& [key, call] : calls) {
-    at::_fused_sgd_(call.parameters, call.gradients, call.momenta, options.weight_decay(),
-                    options.momentum(), options.lr(), options.dampening(), options.nesterov(),
-                    /*maximize=*/false, /*is_first_step=*/std::get<1>(key));
-    mark_changed(call.parameters);
+    kFusedSgd(call.parameters, call.gradients, call.momenta, options.weight_decay(),
+              options.momentum(), options.lr(), options.dampening(), options.nesterov(),
+              /*maximize=*/false, /*is_first_step=*/std::get<1>(key));
+    std::ranges::for_each(call.parameters, bump_version);  // The kernel omits this.
   }
 }
 

@@ -1,48 +1,105 @@
 #include "worker/parallel/data_parallel.h"
 
-#include <ATen/ATen.h>
+#include <ATen/autocast_mode.h>
+#include <c10/util/ScopeExit.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
-#include <ranges>
-#include <utility>
 
+#include "worker/autograd/graph.h"
 #include "worker/comm/collectives.h"
-#include "worker/graph/graph.h"
-#include "worker/parallel/unreduced.h"
 
 namespace ddplaunch {
+
+// One call of ctx.backward, on this rank.
+struct DataParallel::Call {
+  const at::Tensor& loss;
+  const BackwardOptions& options;
+  CollectiveSchedule schedule;
+  BackwardState state{};
+  BackwardPlan plan{};
+  Tensors replicated_leaves{};
+  Tensors other_leaves{};
+  Tensors need_zeros{};
+};
+
 namespace {
 
-// Each replica's own ballot follows these.
-enum CommonField : std::uint8_t { kRandomDigest, kCallWeight, kCallsDigest, kTurnsDigest };
+at::Tensor zeros_for(at::IntArrayRef shape, const at::TensorOptions& options) {
+  return at::zeros({}, options).expand(shape);
+}
+
+// A tensor from which autograd can start at `node`.
+at::Tensor root_at(CollectiveNode& node) {
+  const auto& output = node.input_metadata(0);
+  at::Tensor root =
+      zeros_for(C10_AS_INTARRAYREF_SLOW(output.shape_as_dim_vector()), output.options())
+          .variable_data();
+  send_gradient_to(root, node.getptr(), 0);
+  return root;
+}
+
+// A value beyond the range of half precision must become infinite, and must not throw.
+at::Tensor filled_like(const at::Tensor& loss, double value) {
+  if (loss.scalar_type() != at::kHalf) return at::full(loss.sizes(), value, loss.options());
+  return at::full(loss.sizes(), value, loss.options().dtype(at::kFloat)).to(at::kHalf);
+}
+
+void require_none_missing(const Replica& replica, const ReplicaPlan& plan) {
+  const auto first = std::ranges::find_if(plan.parameters, &ParameterPlan::is_missing);
+  if (first == plan.parameters.end()) return;
+  const auto more = std::ranges::count_if(plan.parameters, &ParameterPlan::is_missing) - 1;
+  throw Error(
+      "the loss does not depend on {}{}. If that is meant, replicate with {{.find_unused = true}}, "
+      "or freeze what is unused with requires_grad_(false).",
+      replica.parameters().begin()[first - plan.parameters.begin()].full_name(),
+      more > 0 ? fmt::format(", nor on {} more", more) : "");
+}
+
+void begin_reduction(Parameter& parameter, const ReplicaPlan& plan, bool is_main) {
+  if (parameter.tensor().requires_grad()) {
+    parameter.begin_reduction(plan.local_gradient_scale, is_main);
+  } else if (parameter.has_local_gradient()) {
+    throw Error(
+        "{} was frozen between a backward with .sync = false and its reduction. Freeze it after "
+        "the step.",
+        parameter.full_name());
+  }
+}
 
 }  // namespace
 
 void DataParallel::require_not_replicated(const Model& model) const {
   for (const NamedTensor& named : model.parameters) {
-    const auto found = owners_.find(named.tensor.unsafeGetTensorImpl());
-    if (found == owners_.end()) continue;
+    const auto place = registry_.place_of(named.tensor);
+    if (!place) continue;
     throw Error(
         "parameter '{}' of {} is replicated already, as {}. Replicate each module once, after "
         "sharding its blocks, and modules that share weights together, under one parent.",
-        named.name, model.name,
-        replicas_[found->second.replica].parameters()[found->second.parameter].full_name());
+        named.name(), model.name,
+        replicas_[place->replica].parameters()[place->parameter].full_name());
   }
 }
 
 Replica& DataParallel::replicate(Model model, const ReplicaOptions& options) {
   if (options.bucket_bytes == 0) throw Error("bucket_bytes is 0. Leave it out, for 25 MiB.");
   require_not_replicated(model);
-  Replica& replica = replicas_.emplace_back(std::move(model), options, group_, queue_);
+  Replica& replica = replicas_.emplace_back(std::move(model), options, world_, registry_);
   for (std::size_t index = 0; index < replica.parameters().size(); ++index) {
-    owners_[replica.parameters()[index].tensor().unsafeGetTensorImpl()] = {
-        .replica = replicas_.size() - 1, .parameter = index};
+    registry_.add_replicated(replica.parameters()[index].tensor(),
+                             {replicas_.size() - 1, index, options.check_drift});
   }
   return replica;
 }
 
+FsdpScheduler::Block DataParallel::shard(torch::nn::Module& block) {
+  require_not_replicated(describe(block));
+  return std::make_shared<FsdpBlock>(block, group(), registry_, fsdp_.next_block_number());
+}
+
 void DataParallel::backward(const at::Tensor& loss, const BackwardOptions& options,
                             double loss_scale) {
+  RECORD_USER_SCOPE("ctx.backward");
   if (options.weight < 0) {
     throw Error("ctx.backward's weight is {}, but it counts samples. Give 0 or more.",
                 options.weight);
@@ -50,159 +107,211 @@ void DataParallel::backward(const at::Tensor& loss, const BackwardOptions& optio
   if (!loss.defined() || loss.numel() != 1) {
     throw Error("ctx.backward's loss has {} values. Reduce it to one, with mean().", loss.numel());
   }
-  if (std::exchange(interrupted_, true)) {
+  if (std::exchange(was_interrupted_, true)) {
     throw Error(
         "an earlier ctx.backward threw, which left the ranks out of step. Let that exception end "
         "the trainer.");
   }
+  on_backward_(loss, options.weight);
+  at::autocast::clear_cache();  // The weights are about to change.
+
   Graph graph = graph_of(loss);
-  BackwardPass pass{
-      .loss = loss, .options = options, .loss_scale = loss_scale, .turns = Turns(graph.turns)};
-  survey(std::move(graph.leaves), pass);
-  if (options.sync) {
-    reduce(pass);
-  } else {
-    accumulate(pass);
+  Call call{loss, options, CollectiveSchedule(graph.collective_nodes)};
+  call.state = {.weight = options.weight,
+                .sync = options.sync,
+                .loss_scale = loss_scale,
+                .loss_has_graph = loss.requires_grad(),
+                .has_collective_nodes = !graph.collective_nodes.empty()};
+  if (call.state.needs_handshake() || options.weight > 0) {
+    describe_replicas(std::move(graph.leaves), call);
+    call.plan = plan_backward(call.state, handshake(call));
+    begin_replicas(call);
+    run_autograd(call);
+    end_replicas(call);
   }
-  interrupted_ = false;
+  was_interrupted_ = false;
+  world_.heartbeat();
 }
 
-void DataParallel::survey(std::vector<at::Tensor> leaves, BackwardPass& pass) {
-  const BackwardOptions& options = pass.options;
-  for (Replica& replica : replicas_) {
+void DataParallel::describe_replicas(Tensors leaves, Call& call) {
+  const auto& only = call.options.only;
+  std::vector<ReplicaState>& states = call.state.replicas;
+  for (const Replica& replica : replicas_) {
     const auto is_this = [&](const Replica& listed) { return &listed == &replica; };
-    pass.roles.push_back({
-        .replica = &replica,
-        .allowed = options.only.empty() || std::ranges::any_of(options.only, is_this),
-        .reach = Replica::Reach(replica.parameters().size()),
-    });
+    states.push_back({.parameters = std::vector<ParameterState>(replica.parameters().size()),
+                      .is_allowed = only.empty() || std::ranges::any_of(only, is_this),
+                      .find_unused = replica.options().find_unused});
   }
   for (at::Tensor& leaf : leaves) {
-    const auto found = owners_.find(leaf.unsafeGetTensorImpl());
-    if (found == owners_.end()) {
-      if (!options.only.empty()) continue;
-      if (const Division* shard = shard_division_of(leaf)) {
+    if (const auto place = registry_.place_of(leaf)) {
+      if (!states[place->replica].is_allowed) continue;
+      states[place->replica].parameters[place->parameter].is_reached = true;
+      call.replicated_leaves.push_back(std::move(leaf));
+    } else if (only.empty()) {
+      if (const ShardSpec* sharding = registry_.fsdp_sharding_of(leaf)) {
         throw Error("{} is in no replica. Pass the model that holds its block to ctx.replicate.",
-                    shard->name());
+                    sharding->name());
       }
-      pass.other_leaves.push_back(std::move(leaf));
-    } else if (Role& role = pass.roles[found->second.replica]; role.allowed) {
-      role.reach[found->second.parameter] = true;
-      role.reached = true;
-      pass.replicated_leaves.push_back(std::move(leaf));
+      call.other_leaves.push_back(std::move(leaf));
     }
+  }
+  // A replica that this call does not concern may hold any gradient, such as a saliency map.
+  for (std::size_t index = 0; index < replicas_.size(); ++index) {
+    Replica& replica = replicas_[index];
+    const bool may_be_reduced =
+        call.state.needs_handshake() && states[index].is_allowed && replica.has_local_gradients();
+    if (states[index].counts_samples() || may_be_reduced) replica.inspect();
+    replica.describe(states[index]);
   }
 }
 
-void DataParallel::accumulate(BackwardPass& pass) {
-  const std::vector<std::int64_t> tally =
-      pass.has_turns() ? vote(pass) : std::vector<std::int64_t>();
-  if (pass.call_weight == 0) return;
-  for (Role& role : pass.roles) {
-    bool takes_part = role.is_concerned();
-    if (pass.has_turns() && role.allowed) {
-      const auto votes = std::span(tally).subspan(role.ballot_offset);
-      role.replica->reach_shards_alike(votes, role.reach);
-      takes_part = takes_part || Replica::is_elected(votes);
-    }
-    if (!takes_part) continue;
-    role.replica->inspect();
-    role.factor =
-        role.replica->begin_accumulation(role.reach, pass.options.weight, pass.call_weight);
-  }
-  pass.run({});
-  block_traffic_.settle();
-  for (const Role& role : pass.roles) {
-    if (role.factor) role.replica->end_accumulation(role.reach);
-  }
-}
+// The same all-reduce also compares the ranks' calls and generators, and sums the control flags.
+std::vector<std::int64_t> DataParallel::handshake(const Call& call) {
+  if (!call.state.needs_handshake()) return {};
+  registry_.unreduced.require_unchanged();
+  const std::array digests{group().checker().digest(), call.schedule.digest(),
+                           random_.digest_if_drawn()};
+  std::vector<std::int64_t> totals = handshake_counts(call.state);
+  const auto counts = std::ssize(totals);
+  totals.insert(totals.end(), digests.begin(), digests.end());
+  if (control_.read) std::ranges::copy(control_.read(), std::back_inserter(totals));
 
-// One small host collective settles which replicas are reduced and what the weights add up to, so
-// ranks whose graphs differ still make the same calls.
-std::vector<std::int64_t> DataParallel::vote(BackwardPass& pass) {
-  const std::int64_t digest = random_.digest_if_drawn();
-  const std::int64_t calls = group_.lockstep().digest();
-  std::vector<std::int64_t> ballot{digest, pass.options.weight, calls, pass.turns.digest()};
-  for (Role& role : pass.roles) {
-    Replica& replica = *role.replica;
-    const bool has_no_graph = !pass.loss.requires_grad();
-    if (role.is_concerned() || (role.allowed && replica.holds_shares())) replica.inspect();
-    const bool settles_shares =
-        role.allowed && replica.holds_shares() && (replica.finds_unused() || has_no_graph);
-    role.ballot_offset = ballot.size();
-    ballot.resize(ballot.size() + replica.ballot_size());
-    replica.fill_ballot(std::span(ballot).subspan(role.ballot_offset), role.reach,
-                        pass.options.weight, role.reached || settles_shares);
+  all_reduce(group(), totals, Op::kSum, "ctx.backward's vote");
+
+  const auto sums = totals.begin() + counts;
+  if (control_.read) {
+    std::copy(sums + digests.size(), totals.end(), control_.totals.emplace().begin());
   }
-  UnreducedGradients::instance().require_unchanged();
-  const auto rider_start = std::ssize(ballot);
-  if (rider_.cast) std::ranges::copy(rider_.cast(), std::back_inserter(ballot));
-  all_reduce(group_, ballot, Op::kSum, "ctx.backward's vote");
-  if (rider_.cast) {
-    std::copy(ballot.begin() + rider_start, ballot.end(), rider_.tally.emplace().begin());
-  }
-  if (ballot[kCallsDigest] != calls * group_.size()) {
+  if (sums[0] != digests[0] * group().size()) {
     throw Error(
         "the ranks are out of step: since the last backward, those of two nodes have made "
         "different collective calls. Every rank must make the same ones, with tensors of one size "
         "and dtype. On one node, ddplaunch names the calls.");
   }
-  if (ballot[kCallWeight] > 0 && ballot[kTurnsDigest] != pass.turns.digest() * group_.size()) {
+  if (totals[0] > 0 && sums[1] != digests[1] * group().size()) {
     throw Error(
         "the ranks' losses come through different calls of Sharded or SyncBatchNorm modules, whose "
         "backward needs every rank. Compute the loss through the same ones on all ranks, also "
         "where the weight is 0.");
   }
-  if (pass.has_turns()) pass.call_weight = ballot[kCallWeight];
-  random_.warn_if_twins(digest, ballot[kRandomDigest]);
-  return ballot;
+  random_.warn_if_equal(digests[2], sums[2]);
+  return totals;
 }
 
-void DataParallel::reduce(BackwardPass& pass) {
-  const std::vector<std::int64_t> tally = vote(pass);
-  const auto tally_of = [&](const Role& role) {
-    return std::span(tally).subspan(role.ballot_offset);
-  };
-
+void DataParallel::begin_replicas(Call& call) {
   std::vector<BucketQueue::Source> sources;
-  // Buckets wait for the turns, since ranks would not agree on which of the two is ready first.
-  if (pass.has_turns() && pass.call_weight > 0) {
-    sources.push_back(&pass.turns);
-    pass.turns.after_last = [&] { queue_.submit(&pass.turns, [] {}, /*is_last=*/true); };
+  // Buckets wait for the collective nodes, as the ranks would not agree on which is ready first.
+  if (call.options.sync && call.state.has_collective_nodes && call.plan.call_weight > 0) {
+    sources.push_back(&call.schedule);
+    call.schedule.after_last_node = [&] { queue_.submit(&call.schedule, [] {}, /*is_last=*/true); };
   }
-  std::vector<at::Tensor> given_zeros;
-  // A module that was replicated later mostly lies nearer the loss, so its buckets fill first.
-  for (Role& role : pass.roles | std::views::reverse) {
-    Replica& replica = *role.replica;
-    if (!Replica::is_elected(tally_of(role))) {
-      if (role.allowed) replica.sit_out();
-      continue;
+  // A module that was replicated later is usually nearer the loss, so its buckets fill first.
+  for (std::size_t number = replicas_.size(); number-- > 0;) {
+    Replica& replica = replicas_[number];
+    const ReplicaPlan& plan = call.plan.replicas[number];
+    if (plan.takes_part && !call.state.replicas[number].counts_samples()) replica.inspect();
+    replica.accumulated = plan.accumulated;
+    if (!plan.takes_part) continue;
+    if (call.options.sync) {
+      replica.prepare_reducer(call.loss, plan.trainable_set_has_changed, queue_);
     }
-    if (!role.allowed) {
-      throw Error(
-          "ctx.backward's .only leaves out a replica that another rank reduces. Give every "
-          "rank the same list.");
-    }
-    if (!role.is_concerned()) replica.inspect();
-    role.factor = replica.begin_reduction(tally_of(role), role.reach, pass.loss,
-                                          pass.options.weight, pass.call_weight);
-    if (replica.bucket_source() != nullptr) sources.push_back(replica.bucket_source());
-    if (pass.options.weight == 0) role.reach.assign(role.reach.size(), false);
-    replica.reach_shards_alike(tally_of(role), role.reach);
-    std::ranges::move(replica.unreached_by(role.reach), std::back_inserter(given_zeros));
+    require_none_missing(replica, plan);
+    begin_parameters(replica, plan, call);
+    if (!call.options.sync || replica.reducer() == nullptr) continue;
+    replica.reducer()->begin();
+    sources.push_back(replica.reducer());
   }
-  if (tally[kCallWeight] > 0 && std::ranges::none_of(pass.roles, &Role::takes_part)) {
-    throw Error(
-        "the loss depends on no replicated parameter, so there is nothing to reduce. Pass the "
-        "model to ctx.replicate, and compute the loss with gradients enabled.");
+  queue_.expect(sources);
+}
+
+void DataParallel::begin_parameters(Replica& replica, const ReplicaPlan& plan, Call& call) const {
+  for (std::size_t index = plan.parameters.size(); index-- > 0;) {
+    Parameter& parameter = replica.parameters()[index];
+    const bool gets_gradient = plan.parameters[index].gets_gradient;
+    parameter.set_gradient_scale(plan.new_gradient_scale);
+    if (call.options.sync) {
+      begin_reduction(parameter, plan, group().rank() == 0);
+    } else if (gets_gradient) {
+      parameter.begin_accumulation();
+    }
+    if (plan.parameters[index].needs_zeros) call.need_zeros.push_back(parameter.tensor());
+    if (!gets_gradient || !parameter.is_fsdp()) continue;
+    call.schedule.shard_reductions[id_of(parameter.tensor())] = {
+        .scale = plan.new_gradient_scale, .in_bfloat16 = replica.options().exchange_bfloat16};
+  }
+}
+
+void DataParallel::run_autograd(Call& call) {
+  Tensors roots = call.need_zeros;
+  Tensors targets;  // An empty list means every leaf.
+  if (!call.options.only.empty()) {
+    targets = roots;
+    targets.insert(targets.end(), call.replicated_leaves.begin(), call.replicated_leaves.end());
+  }
+  const bool has_leaves = !call.replicated_leaves.empty() || !call.other_leaves.empty();
+  const bool has_samples = call.plan.call_weight > 0;
+  // With weight 0 autograd does not start at the loss, since 0 times NaN is NaN. But this rank's
+  // part of SyncBatchNorm's statistics still affects the other ranks' losses.
+  if (call.options.weight == 0 && has_samples && has_leaves) {
+    for (CollectiveNode* node : call.schedule.nodes()) {
+      if (node->couples_ranks()) roots.push_back(root_at(*node));
+    }
+  }
+  Tensors gradients;
+  for (const at::Tensor& root : roots) gradients.push_back(zeros_for(root.sizes(), root.options()));
+  if (call.options.weight > 0 && has_leaves) {
+    roots.push_back(call.loss);
+    gradients.push_back(filled_like(call.loss, call.plan.loss_gradient));
   }
 
-  queue_.expect(sources);
-  pass.run(std::move(given_zeros));
-  block_traffic_.settle();
-  queue_.require_all_started();
-  for (const Role& role : pass.roles) {
-    if (role.factor) role.replica->end_reduction(tally_of(role));
+  // The gradients of leaves in no replica stay on this rank. Hooks take the loss scale out of them.
+  std::vector<std::pair<at::Tensor, unsigned>> hooks;
+  const auto at_exit = c10::make_scope_exit([&] {
+    for (const auto& [leaf, hook] : hooks) leaf.remove_hook(hook);
+  });
+  for (const at::Tensor& leaf : has_samples ? call.other_leaves : Tensors()) {
+    registry_.unreduced.add(
+        leaf, fmt::format("a tensor of shape {} that is in no replica", leaf.sizes().vec()),
+        LocalBecause::kNotReplicated);
+    if (call.state.loss_scale == 1) continue;
+    hooks.emplace_back(
+        leaf, leaf.register_hook([scale = call.state.loss_scale](const at::Tensor& gradient) {
+          return gradient.defined() ? gradient / scale : gradient;
+        }));
+  }
+
+  // The trainer may still be in an autocast scope, but backward must follow forward's dtypes.
+  const SkipDispatchKeys no_autocast(c10::autocast_dispatch_keyset);
+  if (!roots.empty()) {
+    torch::autograd::backward(roots, gradients, call.options.retain_graph, /*create_graph=*/false,
+                              targets);
+  }
+  const at::NoGradGuard no_grad;
+  if (has_samples) call.schedule.run_remaining_with_zeros();
+}
+
+void DataParallel::end_replicas(const Call& call) {
+  fsdp_.finish_backward();
+  TORCH_INTERNAL_ASSERT(queue_.all_have_started(),
+                        "a backward ended with buckets that were never ready");
+  for (std::size_t number = 0; number < replicas_.size(); ++number) {
+    Replica& replica = replicas_[number];
+    const ReplicaPlan& plan = call.plan.replicas[number];
+    if (!plan.takes_part) continue;
+    if (call.options.sync && replica.reducer() != nullptr) replica.reducer()->finish();
+    for (std::size_t index = 0; index < plan.parameters.size(); ++index) {
+      Parameter& parameter = replica.parameters()[index];
+      parameter.set_gradient_scale(std::nullopt);
+      if (!call.options.sync) {
+        if (plan.parameters[index].gets_gradient) parameter.end_accumulation();
+      } else if (call.state.replicas[number].parameters[index].is_trainable) {
+        if (parameter.has_sparse_gradient()) reduce_sparse_gradient(group(), parameter.tensor());
+        parameter.end_reduction(plan.parameters[index].is_used || !replica.options().find_unused);
+      }
+    }
+    if (call.options.sync && replica.options().buffers == Buffers::kRank0) {
+      replica.broadcast_buffers();
+    }
   }
 }
 

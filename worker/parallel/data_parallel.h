@@ -1,55 +1,80 @@
 #pragma once
 
-#include <ATen/core/Tensor.h>
 #include <ddplaunch/options.h>
 
-#include <cstddef>
+#include <array>
 #include <deque>
-#include <unordered_map>
-#include <vector>
+#include <functional>
+#include <optional>
 
-#include "worker/parallel/backward_pass.h"
-#include "worker/parallel/bucket_queue.h"
+#include "worker/fsdp/scheduler.h"
 #include "worker/parallel/random_streams.h"
 #include "worker/parallel/replica.h"
-#include "worker/parallel/rider.h"
-#include "worker/sharding/block_traffic.h"
 
 namespace ddplaunch {
 
-// Owns the replicas, and runs each backward across those that it concerns.
+// Requests to save or to stop. They are summed in each backward's handshake, so that ctx.step
+// usually needs no collective of its own.
+struct ControlFlags {
+  using Values = std::array<std::int64_t, 4>;
+
+  std::function<Values()> read;  // Set on all ranks or on none.
+  std::optional<Values> totals;  // From the latest handshake.
+};
+
+// Owns the replicas, and carries out the plan of each backward.
 class DataParallel {
  public:
-  DataParallel(Group& group, RandomStreams& random) : group_(group), random_(random) {}
+  using OnBackward = std::function<void(const at::Tensor& loss, std::int64_t weight)>;
+
+  DataParallel(World& world, ParameterRegistry& registry, RandomStreams& random,
+               ControlFlags& control, OnBackward on_backward)
+      : world_(world),
+        registry_(registry),
+        random_(random),
+        control_(control),
+        on_backward_(std::move(on_backward)) {}
 
   // As Context's functions of the same names.
   Replica& replicate(Model model, const ReplicaOptions& options);
-  void backward(const at::Tensor& loss, const BackwardOptions& options, double loss_scale);
+  void backward(const at::Tensor& loss, const BackwardOptions& options, double loss_scale = 1);
 
-  void require_not_replicated(const Model& model) const;
+  // Collective.
+  FsdpScheduler::Block shard(torch::nn::Module& block);
+  FsdpScheduler& fsdp() { return fsdp_; }
+
+  const ProcessGroup& group() const { return world_.group(); }
+  ParameterRegistry& registry() const { return registry_; }
   const std::deque<Replica>& replicas() const { return replicas_; }
-  Rider& rider() { return rider_; }
-  BlockTraffic& block_traffic() { return block_traffic_; }
 
  private:
-  struct Owner {
-    std::size_t replica;
-    std::size_t parameter;
-  };
+  struct Call;
 
-  void survey(std::vector<at::Tensor> leaves, BackwardPass& pass);
-  std::vector<std::int64_t> vote(BackwardPass& pass);
-  void accumulate(BackwardPass& pass);
-  void reduce(BackwardPass& pass);
+  void require_not_replicated(const Model& model) const;
+  void describe_replicas(Tensors leaves, Call& call);
+  std::vector<std::int64_t> handshake(const Call& call);
+  void begin_replicas(Call& call);
+  void begin_parameters(Replica& replica, const ReplicaPlan& plan, Call& call) const;
+  void run_autograd(Call& call);
+  void end_replicas(const Call& call);
 
-  Group& group_;
+  World& world_;
+  ParameterRegistry& registry_;
   RandomStreams& random_;
+  ControlFlags& control_;
+  OnBackward on_backward_;
   BucketQueue queue_;
   std::deque<Replica> replicas_;
-  std::unordered_map<const c10::TensorImpl*, Owner> owners_;
-  Rider rider_;
-  BlockTraffic block_traffic_;
-  bool interrupted_ = false;
+  FsdpScheduler fsdp_;
+  bool was_interrupted_ = false;
 };
+
+// Collective. The joint L2 norm, equal on all ranks. Errors name the call by `caller`.
+double gradient_norm(const ProcessGroup& group, ParameterRegistry& registry,
+                     const Tensors& parameters, const char* caller);
+
+// As Context::clip_grad_norm.
+double clip_grad_norm(const ProcessGroup& group, ParameterRegistry& registry,
+                      const Tensors& parameters, double max);
 
 }  // namespace ddplaunch

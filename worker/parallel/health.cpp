@@ -6,12 +6,12 @@
 
 #include "common/log.h"
 #include "worker/comm/collectives.h"
-#include "worker/device/waits.h"
+#include "worker/device/device.h"
 
 namespace ddplaunch {
 namespace {
 
-// The sum of the values' bits as integers that wrap, which is exact in any order, and takes one
+// Adds the values' bits as integers that wrap around. That is exact in any order, and takes one
 // pass and no memory.
 at::Tensor checksum_of(const at::Tensor& parameter) {
   const at::Tensor values = parameter.detach();
@@ -27,17 +27,17 @@ std::string checksums_of(const std::vector<const Parameter*>& parameters, c10::D
   std::vector<at::Tensor> sums;
   sums.reserve(parameters.size());
   for (const Parameter* parameter : parameters) {
-    sums.push_back(parameter->is_shard() ? at::zeros({}, at::device(device).dtype(at::kInt))
-                                         : checksum_of(parameter->tensor()).to(device));
+    sums.push_back(parameter->is_fsdp() ? at::zeros({}, at::device(device).dtype(at::kInt))
+                                        : checksum_of(parameter->tensor()).to(device));
   }
   const at::Tensor on_device = at::stack(sums);
   synchronize_stream(device);
   const at::Tensor all = on_device.cpu();
   auto* sum = all.mutable_data_ptr<int>();
   for (const Parameter* parameter : parameters) {
-    const Division* division = parameter->division();
-    if (division != nullptr) {
-      *sum ^= static_cast<int>(std::hash<float>()(static_cast<float>(division->latest_rate)));
+    const ShardSpec* sharding = parameter->sharding();
+    if (sharding != nullptr) {
+      *sum ^= static_cast<int>(std::hash<float>()(static_cast<float>(sharding->latest_rate)));
     }
     ++sum;
   }
@@ -46,28 +46,27 @@ std::string checksums_of(const std::vector<const Parameter*>& parameters, c10::D
 
 }  // namespace
 
-Stragglers::Period HealthWatch::take_period() {
+Stragglers::Period HealthCheck::take_period() {
   using Seconds = std::chrono::duration<double>;
-  const auto now =
-      std::chrono::steady_clock::now().time_since_epoch() - group_.lockstep().time_waited();
+  const auto now = std::chrono::steady_clock::now().time_since_epoch() - status_.time_waited();
   const auto device_total = time_waited_for_device();
   const Seconds worked = now - std::exchange(work_clock_, now);
   const Seconds on_device = device_total - std::exchange(waited_for_device_, device_total);
   return {.host_seconds = (worked - on_device).count(), .device_seconds = on_device.count()};
 }
 
-void HealthWatch::on_step(std::int64_t step) {
+void HealthCheck::on_step(std::int64_t step) {
   if (group_.size() == 1 || (step != 1 && step != 10 && step % 100 != 0)) return;
   const std::int64_t last_step = std::exchange(last_step_, step);
   std::vector<const Parameter*> parameters;
   for (const Replica& replica : parallel_.replicas()) {
-    if (!replica.checks_drift()) continue;
+    if (!replica.options().check_drift) continue;
     for (const Parameter& parameter : replica.parameters()) parameters.push_back(&parameter);
   }
   const Stragglers::Period period = take_period();
   const std::string checksums = checksums_of(parameters, group_.device());
 
-  // One small sum tells every rank the others' pace and a digest of their checksums.
+  // One small all-reduce gives every rank the others' times, and a digest of their checksums.
   const auto ranks = static_cast<std::size_t>(group_.size());
   const auto own = static_cast<std::size_t>(group_.rank());
   std::vector<double> table(3 * ranks);
@@ -86,15 +85,15 @@ void HealthWatch::on_step(std::int64_t step) {
   if (std::count(table.end() - group_.size(), table.end(), table.back()) == group_.size()) return;
 
   const std::vector<std::string> all = all_gather(group_, checksums);
-  const auto [majority, dissenter] = find_dissent(all);
-  const auto first_byte = std::ranges::mismatch(all[majority], all.at(dissenter)).in1;
+  const auto [majority, minority] = find_disagreement(all);
+  const auto first_byte = std::ranges::mismatch(all[majority], all.at(minority)).in1;
   const auto index = static_cast<std::size_t>(first_byte - all[majority].begin()) / sizeof(int);
   throw RankError(
-      static_cast<int>(dissenter),
+      static_cast<int>(minority),
       Error("the replicas have drifted apart between steps {} and {}: {} differs on rank {} from "
             "rank {}. Every rank must take the same optimizer steps at the same rate, and change "
             "weights alike. If they are meant to differ, replicate with {{.check_drift = false}}.",
-            last_step, step, parameters.at(index)->full_name(), dissenter, majority));
+            last_step, step, parameters.at(index)->full_name(), minority, majority));
 }
 
 }  // namespace ddplaunch

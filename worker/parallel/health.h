@@ -8,11 +8,11 @@
 
 namespace ddplaunch {
 
-// Now and then compares the ranks' weights, and their pace.
-class HealthWatch {
+// Periodically checks that the ranks' weights are equal, and that no rank is a straggler.
+class HealthCheck {
  public:
-  HealthWatch(const Group& group, const DataParallel& parallel)
-      : group_(group), parallel_(parallel) {}
+  HealthCheck(const ProcessGroup& group, const StatusReporter& status, const DataParallel& parallel)
+      : group_(group), status_(status), parallel_(parallel) {}
 
   // Collective at steps 1 and 10, and at every hundredth. Throws a RankError if weights differ.
   void on_step(std::int64_t step);
@@ -20,11 +20,12 @@ class HealthWatch {
  private:
   Stragglers::Period take_period();
 
-  const Group& group_;
+  const ProcessGroup& group_;
+  const StatusReporter& status_;
   const DataParallel& parallel_;
   Stragglers stragglers_;
   std::int64_t last_step_ = 0;
-  std::chrono::nanoseconds work_clock_{};  // It stands still while the rank waits for others.
+  std::chrono::nanoseconds work_clock_{};  // This clock stops while the rank waits for others.
   std::chrono::nanoseconds waited_for_device_{};
 };
 

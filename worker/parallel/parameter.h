@@ -1,81 +1,77 @@
 #pragma once
 
-#include <ATen/core/Tensor.h>
 #include <ddplaunch/options.h>
 
-#include <cstdint>
 #include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "worker/graph/model.h"
-#include "worker/libtorch_compat.h"
-#include "worker/sharding/division.h"
+#include "worker/compat/autograd.h"
+#include "worker/model/parameter_registry.h"
 
 namespace ddplaunch {
 
 // One parameter of a replica, and the state of its gradient.
 //
-// After a reduction .grad() is equal on all ranks. A backward that does not sync sets that aside
-// and leaves this rank's own "share" in its place, until the next reduction joins the two. Of a
-// divided parameter, a reduction leaves only this rank's piece, and a shard's share is a piece too.
+// After a reduction, .grad() is equal on all ranks. A backward with .sync = false puts that
+// gradient aside, and accumulates this rank's local gradient in .grad(). The next reduction adds
+// the two. With ZeRO, .grad() is a shard after a reduction. With FSDP it is always a shard.
 class Parameter {
  public:
-  Parameter(const NamedTensor& named, const std::string& model_name, const Group& group,
-            Split split);
+  Parameter(const NamedTensor& named, const std::string& model_name, Split split,
+            const ProcessGroup& group, ParameterRegistry& registry);
 
   const at::Tensor& tensor() const { return tensor_; }
-  const std::string& name() const { return name_; }
   const std::string& full_name() const { return hook_->full_name; }
   bool has_sparse_gradient() const { return hook_->keep_sparse; }
-  // Null if every rank holds all of its gradient.
-  const Division* division() const { return division_; }
-  bool is_shard() const { return hook_->is_shard; }
+  // Null if every rank holds the full gradient.
+  const ShardSpec* sharding() const { return sharding_; }
+  bool is_fsdp() const { return hook_->is_fsdp; }
 
-  // Throws if the tensor's memory or autograd node has been replaced, which would end reduction
-  // without a word. Starts to follow a tensor that has been unfrozen, or that its RNN has moved.
-  void follow();
+  // Throws if the tensor's memory or autograd node has been replaced, which would silently end its
+  // reduction. Also hooks a tensor that has been unfrozen, and accepts one that its RNN has moved.
+  void follow_tensor();
 
-  // Set, gradients that arrive are multiplied by it. Unset, they come from a plain backward().
-  void expect_gradients(std::optional<double> scale) { hook_->scale = scale; }
+  // While a scale is set, new gradients are multiplied by it. Without one, a new gradient must have
+  // come from a plain loss.backward().
+  void set_gradient_scale(std::optional<double> scale) { hook_->scale = scale; }
 
-  // Around a backward that does not sync, and that reaches this parameter.
-  void begin_share();
-  void end_share();
-  bool holds_share() const { return share_version_.has_value(); }
-  // Notices a zero_grad() that has thrown the share away, and says whether there was one.
-  bool drop_share_if_cleared();
+  // Call these around a backward with .sync = false that reaches this parameter.
+  void begin_accumulation();
+  void end_accumulation();
+  bool has_local_gradient() const { return local_version_.has_value(); }
+  // Returns true if zero_grad() has discarded the local gradient, and then forgets that gradient.
+  bool drop_local_gradient_if_cleared();
 
-  // Makes .grad() this rank's term of the sum: its share times `scale`, and on rank 0 the gradient
-  // from before. Counting that once, and not 1/N on each rank, keeps it exact.
-  void prepare_term(double scale, bool is_main);
-  // After the sum.
-  void complete_term();
-  bool had_reduced_gradient() const { return had_reduced_gradient_; }
+  // Makes .grad() this rank's term of the sum: the local gradient times `scale`. Rank 0 also adds
+  // the gradient of earlier reductions. Adding it once, and not 1/N on each rank, keeps it exact.
+  void begin_reduction(double scale, bool is_main);
+  // A parameter that no rank has used keeps having no gradient, as in one process.
+  void end_reduction(bool is_used);
 
  private:
-  // Shared with the hook, which a graph that outlives us could still call.
+  // The hook shares this, because a graph that outlives the Parameter could still call the hook.
   struct HookState {
     std::string full_name;
     bool keep_sparse = false;
-    bool is_shard = false;
+    bool is_fsdp = false;
     std::optional<double> scale;
   };
-  class ArrivalHook;
+  class GradientHook;
 
   at::Tensor tensor_;
   std::string name_;
+  UnreducedGradients* unreduced_;
   std::shared_ptr<HookState> hook_;
-  const Division* division_;
-  NodePtr accumulator_;  // Null until the tensor is trainable. Holding it keeps it the same one.
-  c10::weak_intrusive_ptr<c10::StorageImpl> storage_;
+  const ShardSpec* sharding_;
+  NodePtr accumulator_;  // Null until the tensor is trainable. Autograd reuses it while we hold it.
+  WeakStorage storage_;
   std::vector<std::int64_t> strides_;
   at::TensorOptions options_;
-
-  at::Tensor set_aside_;
+  at::Tensor reduced_earlier_;
   bool had_reduced_gradient_ = false;
-  std::optional<std::int64_t> share_version_;
+  std::optional<std::int64_t> local_version_;
 };
 
 }  // namespace ddplaunch

@@ -1,6 +1,5 @@
 #include "worker/parallel/random_streams.h"
 
-#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Context.h>
 
 #include <bit>
@@ -10,6 +9,7 @@
 #include "common/log.h"
 #include "common/random.h"
 #include "worker/comm/collectives.h"
+#include "worker/compat/tensors.h"
 
 namespace ddplaunch {
 namespace {
@@ -19,8 +19,8 @@ constexpr unsigned kDigestBits = 40;                        // Their sum must no
 
 }  // namespace
 
-RandomStreams::RandomStreams(const Group& group)
-    : group_(group), shared_(at::detail::createCPUGenerator(derive_seed(0, kSharedStream))) {}
+RandomStreams::RandomStreams(const ProcessGroup& group)
+    : group_(group), shared_(new_host_generator(derive_seed(0, kSharedStream))) {}
 
 void RandomStreams::seed(std::uint64_t seed) {
   std::vector<std::int64_t> mains{group_.rank() == 0 ? std::bit_cast<std::int64_t>(seed) : 0};
@@ -33,7 +33,7 @@ void RandomStreams::seed(std::uint64_t seed) {
 }
 
 std::vector<at::Generator> RandomStreams::own_generators() const {
-  std::vector<at::Generator> generators{at::detail::getDefaultCPUGenerator()};
+  std::vector<at::Generator> generators{at::globalContext().defaultGenerator(c10::kCPU)};
   for (const c10::Device device : group_.devices()) {
     if (!device.is_cpu()) generators.push_back(at::globalContext().defaultGenerator(device));
   }
@@ -55,11 +55,11 @@ std::int64_t RandomStreams::digest_if_drawn() {
   const std::string_view bytes(static_cast<const char*>(state.const_data_ptr()), state.nbytes());
   const auto digest =
       static_cast<std::int64_t>(std::hash<std::string_view>()(bytes) >> (64 - kDigestBits));
-  // Equal seeds do no harm to a loop that draws nothing, so the first look only sets the mark.
+  // Equal seeds are harmless if the loop draws nothing, so the first call only stores the digest.
   return std::exchange(last_digest_, digest).value_or(digest) == digest ? 0 : digest;
 }
 
-void RandomStreams::warn_if_twins(std::int64_t own_digest, std::int64_t sum_of_digests) {
+void RandomStreams::warn_if_equal(std::int64_t own_digest, std::int64_t sum_of_digests) {
   if (warned_ || group_.rank() != 0 || own_digest == 0) return;
   if (sum_of_digests != own_digest * group_.size()) return;
   warned_ = true;

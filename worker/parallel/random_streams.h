@@ -6,14 +6,14 @@
 #include <optional>
 #include <vector>
 
-#include "worker/comm/group.h"
+#include "worker/comm/process_group.h"
 
 namespace ddplaunch {
 
-// Keeps the ranks' random numbers apart, and offers one stream that they share.
+// Gives each rank different random numbers, and offers one stream that is equal on all ranks.
 class RandomStreams {
  public:
-  explicit RandomStreams(const Group& group);
+  explicit RandomStreams(const ProcessGroup& group);
 
   // Collective. Rank 0's seed counts, so seeding from the clock is safe.
   void seed(std::uint64_t seed);
@@ -22,17 +22,17 @@ class RandomStreams {
 
   // The host's generator, and then those of this rank's devices.
   std::vector<at::Generator> own_generators() const;
-  // For a job that goes on from `step`. It gives this rank streams that no rank has drawn from, and
-  // a checkpoint then replaces those that it has.
+  // For a job that resumes at `step`. Gives this rank streams that no rank has used. The checkpoint
+  // then overwrites the streams that it has stored.
   void resume(std::uint64_t seed, std::int64_t step);
 
   // A digest of the device's generator if it has been drawn from since the last call, or else 0.
   std::int64_t digest_if_drawn();
-  // Warns, once in a job, if the ranks' digests add up as equal ones would.
-  void warn_if_twins(std::int64_t own_digest, std::int64_t sum_of_digests);
+  // Warns, once in a job, if the sum of the ranks' digests shows that they are all equal.
+  void warn_if_equal(std::int64_t own_digest, std::int64_t sum_of_digests);
 
  private:
-  const Group& group_;
+  const ProcessGroup& group_;
   std::uint64_t seed_ = 0;
   at::Generator shared_;
   std::optional<std::int64_t> last_digest_;

@@ -1,39 +1,85 @@
 #pragma once
 
-#include <ATen/core/Tensor.h>
 #include <ddplaunch/options.h>
 
-#include <memory>
+#include <deque>
+#include <functional>
+#include <mutex>
+#include <utility>
 #include <vector>
 
-#include "worker/comm/group.h"
-#include "worker/parallel/bucket_queue.h"
+#include "worker/comm/process_group.h"
 
 namespace ddplaunch {
 
-// Sums dense gradients over the ranks, and hands each bucket of them to the queue as soon as
-// backward has filled it.
-class Reducer {
+// Starts each bucket's collective as early as possible, in an order that is equal on all ranks. Two
+// reducers fill their buckets in the order of each rank's own graph. Without this queue, the ranks
+// could add up different buckets of one size and see no error.
+class BucketQueue {
  public:
-  virtual ~Reducer() = default;
+  using Source = const void*;
 
-  // The next backward is reduced, and must give every parameter a gradient.
-  virtual void arm() = 0;
-  // After that backward. On a device this orders the current stream, and does not block.
-  virtual void finish() = 0;
+  // Before a backward. The buckets of these sources will start in this order.
+  void expect(const std::vector<Source>& sources);
+  // During it, from any of autograd's threads. Calls of `start` never overlap.
+  void submit(Source source, std::function<void()> start, bool is_last);
+  bool all_have_started() const { return sources_.empty(); }
+
+ private:
+  struct Pending {
+    Source source;
+    std::vector<std::function<void()>> buckets{};
+    bool is_complete = false;
+  };
+
+  std::mutex mutex_;
+  std::deque<Pending> sources_;
 };
 
-// Both are collective. The buckets hold the parameters in this order, which is best that of their
-// gradients.
+// Sums dense gradients over the ranks, bucket by bucket, while backward goes on. With DDP it leaves
+// each full sum in .grad(). With ZeRO it leaves this rank's shard of the sum, and frees the rest.
+class Reducer {
+ public:
+  // The buckets follow the order of `parameters`, which is best the order of their gradients.
+  Reducer(Tensors parameters, const ReplicaOptions& options, const ProcessGroup& group,
+          BucketQueue& queue);
+  Reducer(const Reducer&) = delete;
+  Reducer& operator=(const Reducer&) = delete;
+  ~Reducer();
 
-// Copies the gradients into flat buckets, and leaves each sum whole in .grad().
-std::unique_ptr<Reducer> make_bucket_reducer(std::vector<at::Tensor> parameters,
-                                             const ReplicaOptions& options, const Group& group,
-                                             BucketQueue& queue);
-// Takes the gradients as autograd makes them. With split state it leaves only this rank's piece in
-// .grad(), and frees the rest on the way. Without, they must all be where shared memory serves.
-std::unique_ptr<Reducer> make_direct_reducer(const std::vector<at::Tensor>& parameters,
-                                             const ReplicaOptions& options, const Group& group,
-                                             BucketQueue& queue);
+  // Before a backward that syncs. Every parameter must then be marked ready once.
+  void begin();
+  // The parameter's .grad() now holds this rank's term of the sum. Autograd's hooks call this.
+  void mark_ready(std::size_t parameter);
+  // After that backward. On a GPU this makes the current stream wait, and does not block the host.
+  void finish();
+
+ private:
+  struct Bucket {
+    std::vector<std::size_t> parameters;
+    std::size_t missing = 0;
+  };
+
+  void start(const Bucket& bucket);
+  void finish_oldest();
+
+  Tensors parameters_;
+  const ProcessGroup& group_;
+  BucketQueue& queue_;
+  bool in_bfloat16_;
+  bool shards_gradients_;
+  std::vector<Bucket> buckets_;
+  std::vector<std::size_t> bucket_of_;
+  std::vector<std::function<void()>> hook_removers_;
+
+  std::mutex mutex_;
+  std::vector<bool> is_ready_;  // Empty outside of a backward that syncs.
+  std::size_t next_bucket_ = 0;
+  std::deque<std::pair<const Bucket*, PendingReduction>> in_flight_;
+};
+
+// Collective. Sums an embedding's gradient over the ranks, and sends only the rows in use. The sum
+// is sparse, unless the gradient is dense on some rank. An undefined gradient counts as zeros.
+void reduce_sparse_gradient(const ProcessGroup& group, const at::Tensor& parameter);
 
 }  // namespace ddplaunch

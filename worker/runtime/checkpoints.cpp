@@ -1,8 +1,7 @@
 #include <ddplaunch/checkpoints.h>
 
 #include "worker/device/device.h"
-#include "worker/parallel/unreduced.h"
-#include "worker/runtime/services.h"
+#include "worker/runtime/step_controller.h"
 
 namespace ddplaunch {
 namespace {
@@ -17,7 +16,7 @@ detail::Trackable from_callbacks(std::string_view name, Checkpoints::Save save,
 
 detail::Checkpointer& Checkpoints::checkpointer() const {
   if (!checkpointer_) throw Error("this Checkpoints has been moved from. Use the new one.");
-  adopt_thread(services_->group.device());
+  adopt_thread(checkpointer_->device());
   return *checkpointer_;
 }
 
@@ -41,28 +40,23 @@ Checkpoints& Checkpoints::track_per_rank(std::string_view name, Save save, Load 
 
 bool Checkpoints::restore() {
   const auto step = checkpointer().restore();
-  if (!step) return false;
-  services_->steps = *step;
-  services_->group.lockstep().set_step(*step);
-  services_->metrics.resume_at(*step);
-  if (!checkpointer().options().read_only) services_->boundary.on_restore(*step);
-  return true;
+  if (step) controller_->resume_at(*step, checkpointer().options().read_only);
+  return step.has_value();
 }
 
 void Checkpoints::save() {
-  UnreducedGradients::instance().require_unchanged();
-  const TimeSheet::Entry entry(services_->meters.time, TimeSheet::kSaving);
-  checkpointer().save(services_->steps);
+  const PhaseTimer::Scope scope(controller_->timer(), PhaseTimer::kSaving);
+  checkpointer().save(controller_->steps());
 }
 
 void Checkpoints::wait() {
-  const TimeSheet::Entry entry(services_->meters.time, TimeSheet::kSaving);
+  const PhaseTimer::Scope scope(controller_->timer(), PhaseTimer::kSaving);
   checkpointer().wait();
 }
 
 bool Checkpoints::save_if_best(double value, Best goal) {
-  const TimeSheet::Entry entry(services_->meters.time, TimeSheet::kSaving);
-  return checkpointer().save_if_best(value, goal, services_->steps);
+  const PhaseTimer::Scope scope(controller_->timer(), PhaseTimer::kSaving);
+  return checkpointer().save_if_best(value, goal, controller_->steps());
 }
 
 bool Checkpoints::restore_best() { return checkpointer().restore_best(); }

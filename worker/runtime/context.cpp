@@ -4,59 +4,56 @@
 #include <cmath>
 
 #include "worker/comm/collectives.h"
-#include "worker/data/scatter.h"
-#include "worker/data/sliced_stream.h"
-#include "worker/data/tensor_source.h"
+#include "worker/data/loader.h"
 #include "worker/device/device.h"
-#include "worker/parallel/clip.h"
-#include "worker/parallel/unreduced.h"
-#include "worker/runtime/services.h"
+#include "worker/parallel/data_parallel.h"
+#include "worker/runtime/runtime.h"
 
 namespace ddplaunch {
 
 // The trainer may call us from a thread of its own.
-detail::Services& Context::services() const {
-  adopt_thread(services_->group.device());
-  return *services_;
+detail::Runtime& Context::runtime() const {
+  adopt_thread(runtime_->group.device());
+  return *runtime_;
 }
 
-detail::Services& detail::services_of(const Context& ctx) { return ctx.services(); }
+detail::Runtime& detail::runtime_of(const Context& ctx) { return ctx.runtime(); }
 
-int Context::rank() const { return services().group.rank(); }
-int Context::world_size() const { return services().group.size(); }
-int Context::local_rank() const { return services().local_rank; }
-torch::Device Context::device() const { return services().group.device(); }
+int Context::rank() const { return runtime().group.rank(); }
+int Context::world_size() const { return runtime().group.size(); }
+int Context::local_rank() const { return runtime().world.info().local_rank; }
+torch::Device Context::device() const { return runtime().group.device(); }
 
-const std::vector<std::string>& Context::args() const { return services().args; }
-int Context::argc() const { return static_cast<int>(services().args.size()) + 1; }
-char** Context::argv() const { return services().argv; }
+const std::vector<std::string>& Context::args() const { return runtime().args; }
+int Context::argc() const { return static_cast<int>(runtime().args.size()) + 1; }
+char** Context::argv() const { return runtime().argv; }
 
-void Context::seed(std::uint64_t seed) { services().random.seed(seed); }
-at::Generator Context::shared_generator() const { return services().random.shared_generator(); }
+void Context::seed(std::uint64_t seed) { runtime().random.seed(seed); }
+at::Generator Context::shared_generator() const { return runtime().random.shared_generator(); }
 
 void Context::all_reduce(const torch::Tensor& tensor, Op op) {
-  ddplaunch::all_reduce(services().group, tensor, op);
+  ddplaunch::all_reduce(runtime().group, tensor, op);
 }
 
 void Context::broadcast(const torch::Tensor& tensor, int root) {
-  ddplaunch::broadcast(services().group, tensor, root);
+  ddplaunch::broadcast(runtime().group, tensor, root);
 }
 
 std::vector<torch::Tensor> Context::all_gather(const torch::Tensor& tensor) {
-  return ddplaunch::all_gather(services().group, tensor);
+  return ddplaunch::all_gather(runtime().group, tensor);
 }
 
-void Context::barrier() { ddplaunch::barrier(services().group); }
+void Context::barrier() { ddplaunch::barrier(runtime().group); }
 
 std::int64_t Context::sum_integers(std::int64_t value) {
   std::vector<std::int64_t> total{value};
-  ddplaunch::all_reduce(services().group, total, Op::kSum, "ctx.sum or ctx.any");
+  ddplaunch::all_reduce(runtime().group, total, Op::kSum, "ctx.sum or ctx.any");
   return total[0];
 }
 
 double Context::sum(double value) {
   std::vector<double> total{value};
-  ddplaunch::all_reduce(services().group, total, Op::kSum, "ctx.sum or ctx.any");
+  ddplaunch::all_reduce(runtime().group, total, Op::kSum, "ctx.sum or ctx.any");
   return total[0];
 }
 
@@ -65,14 +62,14 @@ double Context::mean(double value, double weight) {
     throw Error("ctx.mean's weight is {}. Give a count, or another number from 0 up.", weight);
   }
   std::vector<double> totals{weight == 0 ? 0 : value * weight, weight};
-  ddplaunch::all_reduce(services().group, totals, Op::kSum, "ctx.mean");
+  ddplaunch::all_reduce(runtime().group, totals, Op::kSum, "ctx.mean");
   return totals[0] / totals[1];
 }
 
 bool Context::any(bool flag) { return sum_integers(flag ? 1 : 0) > 0; }
 
 Replica& Context::replicate(torch::nn::Module& module, const ReplicaOptions& options) {
-  return services().parallel.replicate(describe(module), options);
+  return runtime().parallel.replicate(describe(module), options);
 }
 
 Replica& Context::replicate(const std::shared_ptr<torch::nn::Module>& module,
@@ -80,23 +77,25 @@ Replica& Context::replicate(const std::shared_ptr<torch::nn::Module>& module,
   if (!module) throw Error("ctx.replicate got a null module. Construct it first.");
   Model model = describe(*module);
   model.owner = module;
-  return services().parallel.replicate(std::move(model), options);
+  return runtime().parallel.replicate(std::move(model), options);
 }
 
 Replica& Context::replicate(torch::jit::Module& module, const ReplicaOptions& options) {
-  return services().parallel.replicate(describe(module), options);
+  return runtime().parallel.replicate(describe(module), options);
 }
 
 void Context::backward(const torch::Tensor& loss, const BackwardOptions& options) {
-  services().backward(loss, options);
+  runtime().parallel.backward(loss, options);
 }
 
 Autocast Context::autocast(at::ScalarType dtype) const { return {device().type(), dtype}; }
 
-LossScaler Context::loss_scaler(const LossScalerOptions& options) { return {services(), options}; }
+LossScaler Context::loss_scaler(const LossScalerOptions& options) {
+  return {runtime().parallel, options};
+}
 
 double Context::clip_grad_norm(const std::vector<torch::Tensor>& parameters, double max) {
-  return ddplaunch::clip_grad_norm(services().group, parameters, max);
+  return ddplaunch::clip_grad_norm(runtime().group, runtime().registry, parameters, max);
 }
 
 Loader<torch::data::Example<>> Context::loader(const torch::Tensor& data,
@@ -107,53 +106,57 @@ Loader<torch::data::Example<>> Context::loader(const torch::Tensor& data,
 
 std::unique_ptr<detail::BatchStream> Context::open_stream(const detail::BatchSource& source,
                                                           const LoaderOptions& options) {
-  return open_sliced_stream(services().group, services().lane, services().meters, source, options,
-                            services().random.last_seed());
+  detail::Runtime& all = runtime();
+  return std::make_unique<LoaderPipeline>(all.world, all.uploads, all.timer, all.throughput, source,
+                                          options, all.random.last_seed());
 }
 
 void Context::scatter_parts(std::int64_t dim, const std::function<void(detail::Placer&)>& visit) {
-  services().meters.time.end_set_up();
-  const TimeSheet::Entry entry(services().meters.time, TimeSheet::kData);
-  ddplaunch::scatter(services().group, services().lane, dim, visit);
+  runtime().timer.end_set_up();
+  const PhaseTimer::Scope scope(runtime().timer, PhaseTimer::kData);
+  ddplaunch::scatter(rank(), world_size(), runtime().uploads, dim, visit);
 }
 
 Checkpoints Context::checkpoints(const std::filesystem::path& directory,
                                  const CheckpointOptions& options) {
-  return {services(), services().boundary.open(directory, options)};
+  detail::Runtime& all = runtime();
+  const auto make = [&] {
+    return std::make_shared<detail::Checkpointer>(all.group, all.status, all.registry, all.random,
+                                                  directory, options);
+  };
+  return {all.controller, all.controller.open(options.read_only, make)};
 }
 
-void Context::log(std::string_view name, double value) { services().metrics.log(name, value); }
+void Context::log(std::string_view name, double value) { runtime().metrics.log(name, value); }
 
 void Context::log(std::string_view name, const torch::Tensor& value) {
-  services().metrics.log(name, value);
+  runtime().metrics.log(name, value);
 }
 
 void Context::step() {
-  UnreducedGradients::instance().require_unchanged();
-  at::autocast::clear_cache();  // A scope may span steps, and a stock optimizer leaves it stale.
-  heartbeat();
-  // A job may run for days, and by now its model, optimizer and first batch are all in place.
-  if (!std::exchange(services().has_stepped, true)) {
-    services().audit.run(services().group.devices(), "after the first step");
+  detail::Runtime& all = runtime();
+  all.registry.unreduced.require_unchanged();
+  at::autocast::clear_cache();  // A scope may span steps, and a stock optimizer leaves old casts.
+  all.world.heartbeat();
+  // By now the model, the optimizer and a batch are all in place, and the exit may be days away.
+  if (!std::exchange(all.has_stepped, true)) {
+    all.audit.run(all.group.devices(), "after the first step");
   }
-  const std::int64_t step = ++services().steps;
-  const Lockstep& lockstep = services().group.lockstep();
-  lockstep.set_step(step);
-  lockstep.board().publish_training_progress(
-      lockstep.seat(), services().meters.pace.on_step(step, std::chrono::steady_clock::now()));
-  services().meters.time.end_set_up();
-  services().health.on_step(step);
-  services().metrics.on_step(step);
-  services().profile.on_step(step);
-  services().boundary.on_step(step);
+  const std::int64_t step = all.controller.count_step();
+  all.status.publish_progress(all.throughput.on_step(step, std::chrono::steady_clock::now()));
+  all.timer.end_set_up();
+  all.health.on_step(step);
+  all.metrics.on_step(step);
+  all.profile.on_step(step);
+  all.controller.save_or_stop();
 }
 
 void Context::expect_steps(std::int64_t total) {
   if (total < 1) throw Error("ctx.expect_steps got {}. Give it a number from 1 up.", total);
-  services().meters.pace.set_total_steps(total);
+  runtime().throughput.set_total_steps(total);
 }
 
-std::int64_t Context::steps() const { return services().steps; }
-void Context::heartbeat() { services().group.note_progress(); }
+std::int64_t Context::steps() const { return runtime().controller.steps(); }
+void Context::heartbeat() { runtime().world.heartbeat(); }
 
 }  // namespace ddplaunch

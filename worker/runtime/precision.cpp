@@ -6,14 +6,13 @@
 
 #include "worker/comm/collectives.h"
 #include "worker/device/device.h"
-#include "worker/parallel/clip.h"
-#include "worker/runtime/services.h"
+#include "worker/parallel/data_parallel.h"
 
 namespace ddplaunch {
 namespace {
 
-constexpr double kLeastScale = 1.0 / 1024;
-constexpr double kGreatestScale = 0x1p100;  // Well within a float.
+constexpr double kMinScale = 1.0 / 1024;
+constexpr double kMaxScale = 0x1p100;  // Well within the range of a float.
 
 }  // namespace
 
@@ -25,7 +24,7 @@ Autocast::Autocast(c10::DeviceType device, at::ScalarType dtype)
     throw Error("ctx.autocast got {}. Give it torch::kBFloat16, kHalf, or kFloat for no casts.",
                 toString(dtype));
   }
-  at::autocast::clear_cache();  // It does not know which dtype its casts are to.
+  at::autocast::clear_cache();  // The cache does not record the dtype of its casts.
   at::autocast::set_autocast_enabled(device, dtype != at::kFloat);
   if (dtype != at::kFloat) at::autocast::set_autocast_dtype(device, dtype);
 }
@@ -36,42 +35,42 @@ Autocast::~Autocast() {
   at::autocast::set_autocast_dtype(device_, earlier_dtype_);
 }
 
-LossScaler::LossScaler(detail::Services& services, const LossScalerOptions& options)
-    : services_(&services),
+LossScaler::LossScaler(DataParallel& parallel, const LossScalerOptions& options)
+    : parallel_(&parallel),
       growth_steps_(options.growth_steps),
       state_{.scale = options.initial_scale} {
-  if (std::isnan(scale()) || scale() < kLeastScale || scale() > kGreatestScale ||
-      growth_steps_ < 1) {
+  if (std::isnan(scale()) || scale() < kMinScale || scale() > kMaxScale || growth_steps_ < 1) {
     throw Error(
         "ctx.loss_scaler got initial_scale = {} and growth_steps = {}. Give a scale from 2^-10 to "
         "2^100, and at least 1 step.",
         scale(), growth_steps_);
   }
   require_same_as_main(
-      services.group,
+      parallel.group(),
       {fmt::format("initial_scale = {} and growth_steps = {}", scale(), growth_steps_)},
       "ctx.loss_scaler", "Give every rank the same options.");
 }
 
 void LossScaler::backward(const torch::Tensor& loss, const BackwardOptions& options) {
-  adopt_thread(services_->group.device());
-  services_->backward(loss, options, scale());
+  adopt_thread(parallel_->group().device());
+  parallel_->backward(loss, options, scale());
 }
 
 bool LossScaler::step(torch::optim::Optimizer& optimizer) {
-  adopt_thread(services_->group.device());
+  adopt_thread(parallel_->group().device());
   std::vector<at::Tensor> parameters;
   for (const auto& group : optimizer.param_groups()) {
     parameters.insert(parameters.end(), group.params().begin(), group.params().end());
   }
-  if (std::isfinite(gradient_norm(services_->group, parameters, "a loss scaler's step"))) {
+  if (std::isfinite(gradient_norm(parallel_->group(), parallel_->registry(), parameters,
+                                  "a loss scaler's step"))) {
     optimizer.step();
     if (++state_.steps_at_scale >= growth_steps_) {
-      state_ = {.scale = std::min(2 * scale(), kGreatestScale)};
+      state_ = {.scale = std::min(2 * scale(), kMaxScale)};
     }
     return true;
   }
-  if (scale() / 2 < kLeastScale) {
+  if (scale() / 2 < kMinScale) {
     throw PermanentFailure(fmt::format(
         "the gradients are not finite even with the loss scaled by {:g}, so no step would ever be "
         "taken. The loss is NaN, or forward overflows: lower the learning rate, or use bfloat16.",

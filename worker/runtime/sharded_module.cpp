@@ -3,15 +3,14 @@
 #include <malloc.h>
 
 #include "worker/device/device.h"
-#include "worker/runtime/services.h"
-#include "worker/sharding/block_forward.h"
+#include "worker/runtime/runtime.h"
 
 namespace ddplaunch::detail {
 namespace {
 
 // With the block's own names, a checkpoint or a weights file fits the model in any mode.
 // NOLINTNEXTLINE(misc-no-recursion): modules hold modules.
-void mirror(const torch::nn::Module& block, const BlockWeights& weights, torch::nn::Module& image) {
+void mirror(const torch::nn::Module& block, const FsdpBlock& weights, torch::nn::Module& image) {
   for (const auto& item : block.named_parameters(/*recurse=*/false)) {
     if (!item->defined()) continue;
     const at::Tensor& shard = weights.shard_for(*item);
@@ -32,10 +31,8 @@ void mirror(const torch::nn::Module& block, const BlockWeights& weights, torch::
 ShardedModule::ShardedModule(Context& ctx, std::shared_ptr<torch::nn::Module> block)
     : Module(fmt::format("Sharded<{}>", block->name())),
       block_(std::move(block)),
-      traffic_(&services_of(ctx).parallel.block_traffic()) {
-  services_of(ctx).parallel.require_not_replicated(describe(*block_));
-  weights_ =
-      std::make_shared<BlockWeights>(*block_, services_of(ctx).group, traffic_->number_a_block());
+      fsdp_(&runtime_of(ctx).parallel.fsdp()),
+      weights_(runtime_of(ctx).parallel.shard(*block_)) {
   malloc_trim(0);  // glibc seldom fits the next block into the gaps that this one has left.
   mirror(*block_, *weights_, *this);
   Module::train(block_->is_training());
@@ -48,7 +45,7 @@ void ShardedModule::train(bool on) {
 
 void ShardedModule::run(const std::function<std::vector<at::Tensor*>()>& forward) {
   adopt_thread(weights_->group().device());
-  run_block(*traffic_, weights_, forward);
+  fsdp_->run_forward(weights_, forward);
 }
 
 }  // namespace ddplaunch::detail

@@ -55,8 +55,8 @@ void require_matching_trainer(const std::filesystem::path& path) {
 
 TrainerEntry load_trainer(const std::filesystem::path& path) {
   require_matching_trainer(path);
-  // Absolute, or dlopen searches the library path. RTLD_NOW, or a missing symbol waits for its
-  // call.
+  // With a relative path, dlopen would search the library path. Without RTLD_NOW, a missing symbol
+  // would fail only when it is called.
   void* library = dlopen(std::filesystem::absolute(path).c_str(), RTLD_NOW | RTLD_LOCAL);
   void* entry = library != nullptr ? dlsym(library, "ddplaunch_main") : nullptr;
   if (entry == nullptr) throw load_error(path, dlerror());

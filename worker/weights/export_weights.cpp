@@ -4,13 +4,12 @@
 #include <optional>
 #include <set>
 
-#include "common/disk_file.h"
+#include "common/files.h"
 #include "common/random.h"
 #include "worker/comm/collectives.h"
-#include "worker/comm/pieces.h"
 #include "worker/formats/safetensors_file.h"
-#include "worker/graph/model.h"
-#include "worker/sharding/division.h"
+#include "worker/model/model.h"
+#include "worker/model/parameter_registry.h"
 
 namespace ddplaunch {
 namespace {
@@ -20,8 +19,8 @@ class Export {
  public:
   explicit Export(detail::ModuleRef module) {
     // A tied weight goes under each of its names, as load_state_dict asks for them all.
-    for (const ModuleTensor& own : tensors_of(module)) {
-      const Division* shard = shard_division_of(own.tensor);
+    for (const NamedTensor& own : tensors_of(module)) {
+      const ShardSpec* shard = ParameterRegistry::active().fsdp_sharding_of(own.tensor);
       for (const std::string& name : own.names) {
         tensors_[name] = own.tensor;
         if (shard == nullptr) continue;
@@ -32,13 +31,13 @@ class Export {
     }
   }
 
-  // Where ranks export together, rank 0 does this, and all fail if it does.
+  // If the ranks export together, only rank 0 runs `work`, and all ranks throw if it fails.
   void on_disk(const std::function<void()>& work) const {
     if (group_ == nullptr) {
       work();
       return;
     }
-    group_->lockstep().begin("export_weights, which with Sharded blocks every rank calls");
+    group_->checker().begin("export_weights, which with Sharded blocks every rank calls");
     fail_together(*group_, group_->rank() == 0 ? work : [] {});
   }
 
@@ -52,9 +51,9 @@ class Export {
       char* values = staging.at_least(field.bytes);
       const auto shard = shards_.find(field.name);
       if (shard != shards_.end()) {
-        const at::Tensor whole = at::from_blob(values, field.shape, field.dtype->type);
+        const at::Tensor full = at::from_blob(values, field.shape, field.dtype->type);
         start_all_gather(*group_, "export_weights", {shard->second.variable_data().cpu()},
-                         {whole.numel()})({whole});
+                         {full.numel()})({full});
       }
       on_disk([&] {
         if (shard == shards_.end()) plan.copy_out(field, values);
@@ -65,9 +64,9 @@ class Export {
   }
 
  private:
-  std::map<std::string, at::Tensor> tensors_;  // For a shard, only its whole's dtype and shape.
+  std::map<std::string, at::Tensor> tensors_;  // For a shard, only the full dtype and shape.
   std::map<std::string, at::Tensor> shards_;
-  const Group* group_ = nullptr;
+  const ProcessGroup* group_ = nullptr;
 };
 
 }  // namespace
@@ -83,22 +82,22 @@ void export_weights(detail::ModuleRef module, const std::filesystem::path& path)
   const Export weights(module);
   const SafetensorsPlan plan = weights.plan();
   // Several ranks may be doing this at once.
-  const std::filesystem::path draft = fmt::format("{}.{}.part", path.string(), random_id());
+  const std::filesystem::path staging = fmt::format("{}.{}.part", path.string(), random_id());
   const std::filesystem::path folder = path.has_parent_path() ? path.parent_path() : ".";
   std::error_code error;
   weights.on_disk([&] { create_directories(folder, error); });
   try {
-    weights.write(draft, plan);
+    weights.write(staging, plan);
     weights.on_disk([&] {
-      rename(draft, path, error);
+      rename(staging, path, error);
       if (error) throw Error("cannot write {}: {}.", path.string(), error.message());
       sync_directory(folder);
     });
   } catch (const PeerError&) {
-    remove(draft, error);
+    remove(staging, error);
     throw;
   } catch (const Error& failure) {
-    remove(draft, error);
+    remove(staging, error);
     throw Error("{} Check the path, and the free space there.", failure.what());
   }
 }

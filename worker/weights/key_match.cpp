@@ -43,18 +43,18 @@ std::map<std::string, std::string> match_keys(const std::vector<std::string>& na
 std::vector<std::string> likely_prefixes(const std::vector<std::string>& names,
                                          const std::vector<std::string>& keys) {
   const std::set<std::string, std::less<>> own_names(names.begin(), names.end());
-  std::map<std::string, int> votes;
+  std::map<std::string, int> matches;
   int most = 0;
   for (const std::string_view key : keys) {
     for (std::size_t cut = 0; cut < key.size(); ++cut) {
       if ((key[cut] != '.' && key[cut] != '/') || !own_names.contains(key.substr(cut + 1))) {
         continue;
       }
-      most = std::max(most, ++votes[std::string(key.substr(0, cut + 1))]);
+      most = std::max(most, ++matches[std::string(key.substr(0, cut + 1))]);
     }
   }
   std::vector<std::string> prefixes;
-  for (const auto& [prefix, count] : votes) {
+  for (const auto& [prefix, count] : matches) {
     if (count == most && prefixes.size() < 3) prefixes.push_back(prefix);
   }
   return prefixes;

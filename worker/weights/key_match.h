@@ -4,11 +4,11 @@
 #include <string>
 #include <vector>
 
-// Which of a file's keys is which of a module's names.
+// Matches a file's keys with a module's names.
 namespace ddplaunch {
 
-// For each name that has one, its key. A key must start with `prefix`, and may differ by what
-// Python's DistributedDataParallel and torch.compile add.
+// The key of each name that has one. A key must start with `prefix`. It may also have the parts
+// that Python's DistributedDataParallel and torch.compile add.
 std::map<std::string, std::string> match_keys(const std::vector<std::string>& names,
                                               const std::vector<std::string>& keys,
                                               const std::string& prefix);

@@ -36,6 +36,23 @@ TEST(Graphs, EachRankMayUseOtherParameters) {
   }
 }
 
+// Autograd gives both offsets, and the layer before them, views of one gradient.
+struct Offsets : Layers {
+  nn::Linear before = add(nn::Linear(5, 5));
+  torch::Tensor first = register_parameter("first", torch::randn(5));
+  torch::Tensor second = register_parameter("second", torch::randn(5));
+
+  torch::Tensor forward(const torch::Tensor& x) {
+    return (before(x) + first.view({1, 5}) + second.view({1, 5})).tanh();
+  }
+};
+
+TEST(Graphs, GradientsThatShareMemoryAreEachReducedOnce) {
+  Twins<Offsets> twins({.bucket_bytes = 1});
+  twins.backward(five_wide(ctx().world_size()));
+  twins.expect_same_gradients();
+}
+
 TEST(Graphs, AParameterMayBeUsedOnlyInAnEarlierMicroBatch) {
   Twins<Mlp> twins;
   const auto first = five_wide(6);

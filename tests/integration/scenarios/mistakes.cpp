@@ -113,6 +113,15 @@ SCENARIO(swallow_a_failed_backward) {
   return 0;
 }
 
+SCENARIO(backward_inside_backward) {
+  Net net = replicated(ctx);
+  const torch::Tensor loss = net->loss();
+  const torch::Tensor inner_loss = net->head->bias.sum();
+  loss.register_hook([&](const torch::Tensor& /*gradient*/) { inner_loss.backward(); });
+  ctx.backward(loss);
+  return 0;
+}
+
 // Arguments: who seeds, and whether the loop draws.
 SCENARIO(random_numbers) {
   if (ctx.args().at(1) == "torch") torch::manual_seed(1);

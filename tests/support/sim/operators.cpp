@@ -71,11 +71,6 @@ class HostCall {
     for (const Loan& loan : loans_) largest = std::max(largest, loan.tensor.nbytes());
     return static_cast<std::int64_t>(largest);
   }
-  std::int64_t total_bytes() const {
-    std::size_t total = 0;
-    for (const Loan& loan : loans_) total += loan.tensor.nbytes();
-    return static_cast<std::int64_t>(total);
-  }
 
  private:
   struct Loan {
@@ -97,8 +92,6 @@ bool only_makes_a_view(const c10::FunctionSchema& schema) {
 void count_call(const std::string& name, const HostCall& call) {
   if (name == "aten::_local_scalar_dense") {  // It is item().
     count(&DeviceCounts::host_waits);
-  } else if (name == "c10d::allgather_") {  // Its outputs are a list, and as large as its input.
-    count(&DeviceCounts::collective_bytes, call.total_bytes() - call.largest_bytes());
   } else if (name.starts_with("c10d::")) {
     count(&DeviceCounts::collective_bytes,
           call.largest_bytes() * (name == "c10d::allreduce_" ? 2 : 1));
@@ -165,7 +158,7 @@ TORCH_LIBRARY_IMPL(c10d, PrivateUse1, library) {
   Silence about_overriding;
   const c10::WarningUtils::WarningHandlerGuard guard(&about_overriding);
   for (const char* name :
-       {"allreduce_", "broadcast_", "allgather_", "_allgather_base_", "_reduce_scatter_base_"}) {
+       {"allreduce_", "broadcast_", "_allgather_base_", "_reduce_scatter_base_"}) {
     library.impl(name, torch::CppFunction::makeFromBoxedFunction<&run_on_host>());
   }
 }

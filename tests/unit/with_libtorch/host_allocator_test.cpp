@@ -1,7 +1,7 @@
-#include "worker/runtime/host_allocator.h"
-
 #include <ATen/ATen.h>
 #include <gmock/gmock.h>
+
+#include "worker/runtime/tuning.h"
 
 namespace ddplaunch {
 namespace {

@@ -11,22 +11,21 @@
 #include <utility>
 
 namespace ddplaunch {
+class StepController;
 namespace detail {
-struct Services;
 class Checkpointer;
 }  // namespace detail
 
 // A directory of checkpoints, and the state that goes into them. Made by Context::checkpoints.
-//
-// While this lives, Context::step saves when the options, a signal or the launcher ask it to. What
-// it tracks must stay where it is for as long. The step count and generators are saved unasked.
+// While this object lives, Context::step saves when the options, a signal or the launcher ask for
+// that. Tracked objects must not move meanwhile. The step count and generators are always saved.
 class DDPLAUNCH_API Checkpoints {
  public:
   using Save = std::function<std::string()>;
   using Load = std::function<void(const std::string&)>;
 
-  Checkpoints(detail::Services& services, std::shared_ptr<detail::Checkpointer> checkpointer)
-      : services_(&services), checkpointer_(std::move(checkpointer)) {}
+  Checkpoints(StepController& controller, std::shared_ptr<detail::Checkpointer> checkpointer)
+      : controller_(&controller), checkpointer_(std::move(checkpointer)) {}
   Checkpoints(Checkpoints&&) = default;
   Checkpoints& operator=(Checkpoints&&) = default;
 
@@ -39,25 +38,25 @@ class DDPLAUNCH_API Checkpoints {
   Checkpoints& track_per_rank(std::string_view name, const detail::Trackable& state);
   Checkpoints& track_per_rank(std::string_view name, Save save, Load load);
 
-  // Collective. Writes the newest whole checkpoint into what is tracked, in place. False if there
-  // is none yet. Throws, with nothing changed, if all are damaged or names or shapes differ.
+  // Collective. Loads the newest intact checkpoint into the tracked objects. Returns false if there
+  // is none. Throws, and changes nothing, if all are damaged or if names or shapes differ.
   bool restore();
-  // Collective. Copies the state to the host, and writes it in the background. A write that fails
-  // is thrown by the next step() or collective call here, or fails the job at its end.
+  // Collective. Copies the state to the host, and writes it in the background. If the write fails,
+  // the next step() or collective call of this class throws, or else the job fails at its end.
   void save();
   // Collective. Returns when the latest save is on disk.
   void wait();
 
-  // Collective. Whether the ranks' mean of `value` is the best so far, which NaN never is. The
-  // modules are then saved, apart from the other checkpoints.
+  // Collective. Returns whether the ranks' mean of `value` is the best so far, which NaN never is.
+  // If it is, the modules are saved separately from the other checkpoints.
   bool save_if_best(double value, Best goal);
-  // Collective. Puts those modules back, and nothing else. False if there is no best yet.
+  // Collective. Loads those modules, and nothing else. Returns false if there is no best yet.
   bool restore_best();
 
  private:
   detail::Checkpointer& checkpointer() const;
 
-  detail::Services* services_;
+  StepController* controller_;
   std::shared_ptr<detail::Checkpointer> checkpointer_;
 };
 

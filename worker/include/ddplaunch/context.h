@@ -26,7 +26,8 @@ namespace ddplaunch {
 
 class Context;
 namespace detail {
-Services& services_of(const Context& ctx);
+struct Runtime;
+Runtime& runtime_of(const Context& ctx);
 }  // namespace detail
 
 // This process's place in the job. Use it from one thread at a time, until the trainer returns.
@@ -35,7 +36,7 @@ Services& services_of(const Context& ctx);
 // std::exception; let them leave the trainer, and the job ends with their message.
 class DDPLAUNCH_API Context {
  public:
-  explicit Context(detail::Services& services) : services_(&services) {}
+  explicit Context(detail::Runtime& runtime) : runtime_(&runtime) {}
   Context(const Context&) = delete;
   Context& operator=(const Context&) = delete;
 
@@ -43,17 +44,17 @@ class DDPLAUNCH_API Context {
   int world_size() const;
   int local_rank() const;  // Among the ranks of this node.
   bool is_main() const { return rank() == 0; }
-  // An accelerator's always has an index. Any thread may ask, and is put on that device.
+  // A GPU's device always has an index. Any thread may call this, which makes the device current.
   torch::Device device() const;
 
   const std::vector<std::string>& args() const;  // Without the trainer's name.
   int argc() const;
   char** argv() const;  // With the trainer's name first, as main() gets them.
 
-  // Collective, with rank 0's `seed`. Rank 0 then draws what torch::manual_seed(seed) gives, and
-  // every other rank draws something else.
+  // Collective, and rank 0's `seed` counts. Rank 0 then draws what torch::manual_seed(seed) gives,
+  // and every other rank draws different numbers.
   void seed(std::uint64_t seed);
-  // A host generator that starts equal on all ranks, and stays so while they all draw the same.
+  // A host generator that starts equal on all ranks. It stays equal while all make the same draws.
   at::Generator shared_generator() const;
 
   // Collective and in place, for tensors on the host or on device(). Autograd does not see them.
@@ -74,8 +75,8 @@ class DDPLAUNCH_API Context {
   double mean(double value, double weight = 1);
   bool any(bool flag);
 
-  // Collective. Moves the module to device(), gives it rank 0's weights and buffers, and has
-  // backward() reduce its gradients. Load weights and choose dtypes before this call.
+  // Collective, like wrapping a module in DistributedDataParallel. Moves the module to device(),
+  // and copies rank 0's weights and buffers. Load weights and choose dtypes before this call.
   Replica& replicate(torch::nn::Module& module, const ReplicaOptions& options = {});
   Replica& replicate(const std::shared_ptr<torch::nn::Module>& module,
                      const ReplicaOptions& options = {});
@@ -86,9 +87,9 @@ class DDPLAUNCH_API Context {
     return replicate(module.ptr(), options);
   }
 
-  // In place of loss.backward(), and collective if options.sync. For each replica that the loss
-  // reaches, adds Σ weight·gradient / Σ weight to .grad(), over the ranks and over the preceding
-  // calls that did not sync. The next call reuses the memory of .grad(), so clone what you keep.
+  // Replaces loss.backward(), and is collective if options.sync. For each replica that the loss
+  // reaches, it adds Σ weight·gradient / Σ weight to .grad(). The sums run over the ranks and the
+  // preceding calls that did not sync. The next call may overwrite .grad(), so clone what you keep.
   void backward(const torch::Tensor& loss, const BackwardOptions& options = {});
 
   // Collective. Scales gradients down to a joint L2 norm of `max`, and returns the norm they had.
@@ -130,21 +131,21 @@ class DDPLAUNCH_API Context {
   // throw Stopped.
   void step();
   std::int64_t steps() const;
-  // For the line of progress, where no loader's epochs() tell it the end. It stops nothing.
+  // Tells the progress line the total, for a loop that does not use epochs(). It stops nothing.
   void expect_steps(std::int64_t total);
-  // Says that this rank is busy and not stuck, in a long stretch with no batch and no collective.
+  // Says that this rank is busy and not stuck. Call it in long work with no batch or collective.
   void heartbeat();
 
  private:
-  friend detail::Services& detail::services_of(const Context& ctx);
+  friend detail::Runtime& detail::runtime_of(const Context& ctx);
 
   std::int64_t sum_integers(std::int64_t value);
   std::unique_ptr<detail::BatchStream> open_stream(const detail::BatchSource& source,
                                                    const LoaderOptions& options);
   void scatter_parts(std::int64_t dim, const std::function<void(detail::Placer&)>& visit);
-  detail::Services& services() const;
+  detail::Runtime& runtime() const;
 
-  detail::Services* services_;
+  detail::Runtime* runtime_;
 };
 
 }  // namespace ddplaunch

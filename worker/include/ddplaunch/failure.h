@@ -6,15 +6,15 @@
 
 namespace ddplaunch {
 
-// Throw this for a failure that starting again cannot mend, such as a damaged data file. The job
-// ends with its message and exit code 1, whatever --max-restarts says.
+// Throw this for a failure that a restart cannot fix, such as a damaged data file. The job ends
+// with its message and exit code 1, whatever --max-restarts says.
 class DDPLAUNCH_API PermanentFailure : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
 };
 
-// Context::step throws this on every rank when the job is to stop, once its state is saved. It is
-// no std::exception, so that a handler for those lets it pass. Let it leave the trainer.
+// Context::step throws this on every rank when the job must stop and its state is saved. It is not
+// a std::exception, so that handlers for those do not catch it. Let it leave the trainer.
 class DDPLAUNCH_API Stopped {};
 
 }  // namespace ddplaunch

@@ -75,9 +75,8 @@ class EpochRange {
 }  // namespace detail
 
 // This rank's slices of a dataset's global batches, on its device. Made by Context::loader.
-//
-// The same samples make each step at any world size, and each comes once an epoch. All ranks take
-// the same number of steps, so in the last one a slice may have no samples. Iterating is local.
+// Each step has the same samples at any world size, and each sample comes once in an epoch. All
+// ranks take the same number of steps, so a last slice may be empty. Iterating is local.
 template <class Batch>
 class Loader {
  public:
@@ -89,7 +88,7 @@ class Loader {
   // The epochs that remain until there have been `total`, numbered from 0.
   detail::EpochRange epochs(std::int64_t total) & { return {*stream_, total}; }
 
-  // One pass over the data, which ends any earlier pass. Outside epochs(), each is a new epoch.
+  // Starts a pass over the data, and ends any earlier pass. Outside epochs(), a pass is an epoch.
   detail::BatchIterator<Batch> begin() { return detail::BatchIterator<Batch>(*stream_); }
   std::default_sentinel_t end() const { return {}; }
 

@@ -5,8 +5,8 @@
 #include <torch/optim/adamw.h>
 #include <torch/optim/sgd.h>
 
-// Drop-ins for torch::optim's classes, with the same constructors, options and saved state. A step
-// is one fused pass over each parameter, and throws if a gradient was never reduced.
+// Replacements for torch::optim's classes, with the same constructors, options and saved state. A
+// step is one fused pass over each parameter, and throws if a gradient was never reduced.
 namespace ddplaunch {
 
 class DDPLAUNCH_API AdamW : public torch::optim::AdamW {

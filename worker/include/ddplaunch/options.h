@@ -24,8 +24,8 @@ enum class Buffers : std::uint8_t {
 
 enum class Split : std::uint8_t {
   kNone,
-  // Each rank keeps 1/N of the gradients and of the optimizer's state. The optimizer must be one of
-  // ddplaunch's, and its step is collective.
+  // ZeRO-2: each rank keeps a shard of the gradients and of the optimizer's state. The optimizer
+  // must be one of ddplaunch's, and its step is collective.
   kState,
 };
 
@@ -34,14 +34,14 @@ enum class Best : std::uint8_t { kMin, kMax };
 struct ReplicaOptions {
   // False leaves the module where you placed it, which may be on several devices.
   bool move = true;
-  // Allows losses that leave out some parameters, and other ones on each rank.
+  // Allows a loss that does not use all parameters. Each rank may use different ones.
   bool find_unused = false;
-  // What becomes of buffers, such as BatchNorm's running statistics.
+  // How buffers, such as BatchNorm's running statistics, are synchronized.
   Buffers buffers = Buffers::kRank0;
   // Larger buckets mean fewer collectives but less overlap with backward. Shared memory takes
   // at most 1 MiB.
   std::size_t bucket_bytes = std::size_t{25} << 20U;
-  // Has step() compare a checksum of the weights now and then, and fail if the ranks' differ.
+  // step() periodically compares a checksum of the weights, and fails if the ranks differ.
   bool check_drift = true;
   Split split = Split::kNone;
   // Halves the bytes of float gradients on the wire, and rounds them to 8 bits of precision.
@@ -51,9 +51,9 @@ struct ReplicaOptions {
 struct BackwardOptions {
   // How many samples or tokens the loss is the mean of. 0 adds zeros, even if the loss is NaN.
   std::int64_t weight = 1;
-  // False accumulates on this rank, for the next call that syncs to reduce.
+  // False accumulates on this rank, like DDP's no_sync(). The next call that syncs reduces the sum.
   bool sync = true;
-  // If not empty, nothing but these replicas gets gradients.
+  // If not empty, only these replicas get gradients.
   std::vector<std::reference_wrapper<Replica>> only{};
   bool retain_graph = false;
 };
@@ -65,24 +65,24 @@ struct LossScalerOptions {
 };
 
 struct LoaderOptions {
-  // Samples a step, over all ranks. Required, and at least the world size.
+  // The samples in one step, over all ranks. Required, and at least the world size.
   std::int64_t global_batch_size = 0;
   // A new order each epoch.
   bool shuffle = false;
   // Leaves out a last global batch that is not full.
   bool drop_last = false;
-  // For the shuffle. Unset, it is the latest Context::seed, or 0.
+  // For the shuffle. The default is the latest Context::seed, or 0.
   std::optional<std::uint64_t> seed{};
   // Threads that read ahead, each from a copy of the dataset. 0 reads on the training thread.
   int workers = 0;
 };
 
 struct CheckpointOptions {
-  // Context::step saves at each multiple of this. 0 is never.
+  // Context::step saves at each multiple of this. 0 means never.
   std::int64_t every_steps = 0;
-  // It also saves when this long has passed since the last save. 0 is never.
+  // Context::step also saves when this much time has passed since the last save. 0 means never.
   std::chrono::milliseconds interval{};
-  // How many checkpoints stay, besides the best. With 1, a damaged one has none to fall back on.
+  // How many checkpoints to keep, besides the best. With 1, a damaged one has no fallback.
   int keep = 3;
   // For a run that only evaluates. It never saves, so another job may be training there.
   bool read_only = false;
@@ -91,7 +91,7 @@ struct CheckpointOptions {
 struct WeightsOptions {
   // Whether missing and unexpected keys are an error, or only reported.
   bool strict = true;
-  // Reads only the keys that start with this, and takes it off, as in "state_dict.".
+  // Reads only the keys that start with this prefix, such as "state_dict.", and removes it.
   std::string prefix{};
 };
 

@@ -8,8 +8,8 @@
 #include <cstdint>
 
 namespace ddplaunch {
+class DataParallel;
 namespace detail {
-struct Services;
 struct Trackable;
 
 struct ScalerState {
@@ -35,27 +35,27 @@ class DDPLAUNCH_API Autocast {
   at::ScalarType earlier_dtype_;
 };
 
-// Keeps small gradients from vanishing in half precision. Made by Context::loss_scaler. Track it,
-// or a resumed run starts again from the initial scale.
+// Like GradScaler: keeps small gradients from vanishing in half precision. Context::loss_scaler
+// makes it. Track it, or a resumed run starts again from the initial scale.
 class DDPLAUNCH_API LossScaler {
  public:
   LossScaler(LossScaler&&) = default;
   LossScaler& operator=(LossScaler&&) = default;
 
-  // In place of Context::backward. The scale is taken off again as each gradient arrives, so
-  // .grad() holds what it would without one.
+  // Replaces Context::backward. Each gradient is unscaled as it arrives, so .grad() holds the same
+  // values as it would without a scaler.
   void backward(const torch::Tensor& loss, const BackwardOptions& options = {});
-  // Collective, in place of optimizer.step(). If any rank has a gradient that is not finite, all
-  // skip the step, halve the scale and return false. Throws once no scale could help.
+  // Collective, and replaces optimizer.step(). If any rank has a gradient that is not finite, all
+  // skip the step, halve the scale and return false. Throws when the scale cannot go any lower.
   bool step(torch::optim::Optimizer& optimizer);
   double scale() const { return state_.scale; }
 
  private:
   friend class Context;
   friend struct detail::Trackable;
-  LossScaler(detail::Services& services, const LossScalerOptions& options);
+  LossScaler(DataParallel& parallel, const LossScalerOptions& options);
 
-  detail::Services* services_;
+  DataParallel* parallel_;
   std::int64_t growth_steps_;
   detail::ScalerState state_;
 };

@@ -5,8 +5,8 @@
 
 namespace ddplaunch {
 
-// A module that holds 1/N of each of a block's parameters, under the block's own names, and gathers
-// them around forward and backward. Register it in the block's place, and replicate the model.
+// FSDP for one block. It holds a shard of each of the block's parameters, under the same names, and
+// all-gathers them for forward and backward. Register it in the block's place, and replicate.
 //
 // Its forward is collective, and so is every ctx.backward that passes through it.
 template <class Block>
@@ -15,8 +15,8 @@ class Sharded : public torch::nn::ModuleHolder<typename detail::ShardedImplOf<Bl
   using Contained = detail::ShardedImplOf<Block>::Contained;
 
  public:
-  // Collective. Takes rank 0's weights, keeps this rank's piece and frees the rest, so initialize
-  // them first. `block` is a holder or a shared_ptr, and from now on is only this module's to call.
+  // Collective. Keeps this rank's shard of rank 0's weights and frees the rest, so initialize them
+  // first. `block` is a holder or a shared_ptr. From now on, only this module may call it.
   Sharded(Context& ctx, const torch::nn::ModuleHolder<Contained>& block)
       : Holder(ctx, block.ptr()) {}
   // For `Sharded<Block> member = nullptr`, and for what register_module returns.

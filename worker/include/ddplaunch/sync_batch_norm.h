@@ -6,6 +6,8 @@
 
 namespace ddplaunch {
 
+class ProcessGroup;
+
 // BatchNorm over all ranks' samples, for inputs of [samples, channels, ...]. It has BatchNorm's
 // options, members and names. Whenever it takes a batch's statistics, as in training, its forward
 // is collective, and so is every ctx.backward that passes through it.
@@ -21,7 +23,7 @@ class DDPLAUNCH_API SyncBatchNormImpl : public torch::nn::BatchNormImplBase<1, S
   void _check_input_dim(const torch::Tensor& input) override;
 
  private:
-  detail::Services* services_;
+  const ProcessGroup* group_;
 };
 TORCH_MODULE(SyncBatchNorm);
 

@@ -8,8 +8,8 @@
 #include <string>
 #include <vector>
 
-// A module's parameters and buffers, from and to the files that Python uses. Both calls take a
-// module as Context::replicate does. They are local, but for the export of a Sharded one.
+// Reads and writes a module's parameters and buffers in the files that Python uses. Both calls take
+// a module as Context::replicate does. Only the export of a Sharded module is collective.
 namespace ddplaunch {
 
 struct WeightsReport {
@@ -24,8 +24,8 @@ DDPLAUNCH_API WeightsReport load_weights(detail::ModuleRef module,
                                          const std::filesystem::path& path,
                                          const WeightsOptions& options = {});
 
-// Writes one safetensors file, which appears whole or not at all. One rank's call is enough, unless
-// the module has Sharded blocks: then every rank must call it, and rank 0 writes.
+// Writes one safetensors file atomically. One rank's call is enough, unless the module has Sharded
+// blocks. In that case every rank must call it, and rank 0 writes.
 DDPLAUNCH_API void export_weights(detail::ModuleRef module, const std::filesystem::path& path);
 
 }  // namespace ddplaunch

@@ -26,9 +26,9 @@ class Placer {
   virtual ~Placer() = default;
 
   virtual void place(at::Tensor& tensor) = 0;
-  // Which to keep of a list with an entry for each sample.
+  // Which rows to keep of a list that has one entry for each sample.
   virtual Rows rows_to_keep(std::int64_t rows) = 0;
-  // Has the training thread call `move`, for a part whose tensors we cannot see.
+  // The training thread will call `move`. It is for a part whose tensors we cannot see.
   virtual void place_on_arrival(std::function<void(c10::Device)> move) = 0;
 };
 
@@ -50,17 +50,17 @@ class BatchStream {
 
   // The first epoch that has not been started.
   virtual std::int64_t next_epoch() const = 0;
-  // The one that follows `held`, unless a checkpoint has been restored meanwhile.
+  // The epoch after `held`, unless a checkpoint has been restored meanwhile.
   virtual std::int64_t epoch_after(std::int64_t held) const = 0;
   // While an epoch is held every pass belongs to it. Otherwise each pass starts the next one.
   virtual void hold_epoch(std::int64_t epoch, std::int64_t total) = 0;
   virtual void release_epoch() = 0;
 
-  // The pass goes on until its end, or until what this returns has been dropped.
+  // The pass lasts until its last batch, or until the result is destroyed.
   virtual std::shared_ptr<void> start_pass() = 0;
   // Null at the end of the pass.
   virtual AnyBatch next() = 0;
-  // A batch that the trainer has not looked at is still to come after a restore.
+  // The trainer has read the batch. After a restore, a batch that it has not read comes again.
   virtual void note_use() = 0;
 };
 

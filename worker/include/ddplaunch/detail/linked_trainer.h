@@ -7,8 +7,8 @@ class Context;
 
 namespace detail {
 
-// The main() of a trainer that is an executable. Its signature never changes, as it is what
-// refuses a trainer of another version.
+// The main() of a trainer that is an executable. Its signature never changes, because this is the
+// function that refuses a trainer of another version.
 DDPLAUNCH_API int run_linked_trainer(int (*train)(Context&), char** argv);
 
 }  // namespace detail

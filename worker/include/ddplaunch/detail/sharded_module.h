@@ -14,11 +14,11 @@
 
 namespace ddplaunch {
 class Context;
-class BlockTraffic;
-class BlockWeights;
+class FsdpScheduler;
+class FsdpBlock;
 }  // namespace ddplaunch
 
-// What stands behind a Sharded.
+// The implementation of Sharded.
 namespace ddplaunch::detail {
 
 template <class T>
@@ -60,8 +60,8 @@ class DDPLAUNCH_API ShardedModule : public torch::nn::Module {
   void run(const std::function<std::vector<at::Tensor*>()>& forward);
 
   std::shared_ptr<torch::nn::Module> block_;
-  BlockTraffic* traffic_;
-  std::shared_ptr<BlockWeights> weights_;
+  FsdpScheduler* fsdp_;
+  std::shared_ptr<FsdpBlock> weights_;
 };
 
 // torch::nn::Sequential can hold a module only if its forward is one plain function.

@@ -1,0 +1,126 @@
+#include "worker/autograd/graph.h"
+
+#include <c10/util/flat_hash_map.h>
+
+#include <algorithm>
+#include <atomic>
+#include <utility>
+
+#include "common/error.h"
+
+namespace ddplaunch {
+namespace {
+
+using torch::autograd::Node;
+
+// Calls `visit` once for each node. Its second argument is null unless the node is a collective.
+template <class Visit>
+void walk_graph(const at::Tensor& loss, Visit visit) {
+  std::vector<std::pair<const Node*, CollectiveNode*>> unvisited;
+  ska::flat_hash_map<const Node*, CollectiveNode*> seen;
+  const auto reach = [&](Node* node) -> CollectiveNode* {
+    if (node == nullptr) return nullptr;
+    const auto [found, is_new] = seen.emplace(node, nullptr);
+    if (is_new) {
+      found->second = dynamic_cast<CollectiveNode*>(node);
+      unvisited.emplace_back(node, found->second);
+    }
+    return found->second;
+  };
+  reach(loss.grad_fn().get());
+  while (!unvisited.empty()) {
+    const auto [node, collective] = unvisited.back();
+    unvisited.pop_back();
+    visit(*node, collective);
+    if (collective != nullptr && collective->inputs_match_edges()) continue;
+    for (const auto& edge : node->next_edges()) {
+      const CollectiveNode* next = reach(edge.function.get());
+      // Such a node has an edge for every weight of an FSDP block. Follow only the used ones.
+      if (next != nullptr && next->inputs_match_edges()) {
+        reach(next->next_edge(edge.input_nr).function.get());
+      }
+    }
+  }
+}
+
+}  // namespace
+
+std::int64_t CollectiveNode::next_number() {
+  static std::atomic<std::int64_t> last = 0;
+  return ++last;
+}
+
+CollectiveSchedule::CollectiveSchedule(const std::vector<CollectiveNode*>& found) : order_(found) {
+  for (const CollectiveNode* node : found) {
+    if (node->partner() != nullptr) order_.push_back(node->partner());
+  }
+  std::ranges::sort(order_, std::greater(), &CollectiveNode::number_);
+  order_.erase(std::ranges::unique(order_).begin(), order_.end());
+  for (CollectiveNode* node : order_) node->schedule_ = this;
+}
+
+CollectiveSchedule::~CollectiveSchedule() {
+  for (CollectiveNode* node : order_) node->schedule_ = nullptr;
+}
+
+std::int64_t CollectiveSchedule::digest() const {
+  std::uint64_t digest = 0;
+  for (const CollectiveNode* node : order_) {
+    digest = digest * 1'000'003 + static_cast<std::uint64_t>(node->number_);
+  }
+  return static_cast<std::int64_t>(digest % ((std::uint64_t{1} << 40U) - 87));
+}
+
+void CollectiveSchedule::run(const CollectiveNode& node, const std::function<void()>& work) {
+  const std::scoped_lock lock(mutex_);
+  const auto place = static_cast<std::size_t>(std::ranges::find(order_, &node) - order_.begin());
+  if (place < begun_) {
+    throw Error(
+        "backward came to {} out of turn, which the other ranks cannot follow. Run the forward of "
+        "Sharded and SyncBatchNorm modules on one thread, and keep parallel branches with them on "
+        "one device.",
+        node.name());
+  }
+  advance_to(place);
+  run_next(work);
+}
+
+void CollectiveSchedule::advance_to(std::size_t place) {
+  while (begun_ < place) run_next([node = order_[begun_]] { node->run_with_zeros(); });
+}
+
+void CollectiveSchedule::run_next(const std::function<void()>& work) {
+  ++begun_;
+  work();
+  if (begun_ == order_.size() && after_last_node) after_last_node();
+}
+
+Graph graph_of(const at::Tensor& loss) {
+  if (!loss.requires_grad()) return {};
+  if (loss.is_leaf()) return {.leaves = {loss}};
+  Graph graph;
+  walk_graph(loss, [&](const Node& node, CollectiveNode* collective) {
+    if (const at::Tensor* leaf = leaf_at(&node)) graph.leaves.push_back(*leaf);
+    if (collective != nullptr) graph.collective_nodes.push_back(collective);
+  });
+  return graph;
+}
+
+// Autograd runs the newest node first, so a leaf's gradient is ready after the leaf's first use.
+GradientOrder predict_gradient_order(const at::Tensor& loss) {
+  if (!loss.requires_grad() || loss.is_leaf()) return {};
+  std::vector<const Node*> nodes;
+  walk_graph(loss, [&](const Node& node, CollectiveNode* /*unused*/) { nodes.push_back(&node); });
+  std::ranges::stable_sort(nodes, std::greater(), &Node::sequence_nr);
+
+  GradientOrder order;
+  std::int64_t number = 0;
+  for (const Node* node : nodes) {
+    for (const auto& edge : node->next_edges()) {
+      if (const at::Tensor* leaf = leaf_at(edge.function.get())) order[id_of(*leaf)] = ++number;
+    }
+  }
+  return order;
+}
+
+}  // namespace ddplaunch

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <functional>
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "worker/formats/stored_tensor.h"
+#include "worker/model/parameter_registry.h"
+
+namespace ddplaunch {
+
+// A restore in two stages. First each tracked item says what it needs, which changes nothing. If
+// all items fit, run() then overwrites them.
+class LoadPlan {
+ public:
+  LoadPlan(StoredTensors stored, ParameterRegistry& registry)
+      : stored_(std::move(stored)), registry_(registry) {}
+
+  ParameterRegistry& registry() const { return registry_; }
+
+  bool has(const std::string& key) const { return stored_.contains(key); }
+  // The keys of what was tracked under this name.
+  std::vector<std::string> keys_of(const std::string& name) const;
+  // The names that the checkpoint has.
+  std::set<std::string> names() const;
+
+  // Each of these adds a problem if the key is absent, or has another dtype or shape.
+  void fill(const std::string& key, const at::Tensor& target);
+  // With `sharding`, the target gets only this rank's shard.
+  void fill(const std::string& key, const at::Tensor& like, const ShardSpec* sharding,
+            std::function<at::Tensor()> target);
+  template <class Number>
+  std::optional<Number> number(const std::string& key) {
+    const auto* found = claim(key, c10::CppTypeToScalarType<Number>::value, at::IntArrayRef());
+    return found != nullptr ? std::optional(found->read().template item<Number>()) : std::nullopt;
+  }
+  // A row of bytes, of any length. Null after a problem.
+  const StoredTensor* bytes(const std::string& key) { return claim(key, at::kByte, std::nullopt); }
+
+  void then(std::function<void()> action) { actions_.push_back(std::move(action)); }
+  void add_problem(std::string problem) { problems_.push_back(std::move(problem)); }
+  // Adds a problem for each key under `name` that no item has asked for.
+  void require_all_claimed(const std::string& name);
+
+  const std::vector<std::string>& problems() const { return problems_; }
+  void run(const std::function<void()>& on_progress);
+
+ private:
+  const StoredTensor* claim(const std::string& key, at::ScalarType dtype,
+                            std::optional<at::IntArrayRef> shape);
+
+  StoredTensors stored_;
+  ParameterRegistry& registry_;
+  std::set<std::string> claimed_;
+  std::vector<std::string> problems_;
+  std::vector<std::function<void()>> actions_;
+  InPlaceReader reader_;
+};
+
+}  // namespace ddplaunch

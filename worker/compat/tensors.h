@@ -1,0 +1,110 @@
+#pragma once
+
+#include <ATen/ATen.h>
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/core/Tensor.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+#include <cstdint>
+
+namespace ddplaunch {
+
+// Operations on tensors that LibTorch offers only through private interfaces.
+
+// Identifies a tensor, and not its memory. LibTorch's optimizers use the same key for their state.
+using TensorId = void*;
+inline TensorId id_of(const at::Tensor& tensor) { return tensor.unsafeGetTensorImpl(); }
+
+// Does not keep a tensor alive, but keeps its id from being given to another tensor.
+using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
+inline WeakTensor weak(const at::Tensor& tensor) { return WeakTensor(tensor.getIntrusivePtr()); }
+
+using WeakStorage = c10::weak_intrusive_ptr<c10::StorageImpl>;
+inline bool uses_storage(const at::Tensor& tensor, const WeakStorage& storage) {
+  return tensor.storage().unsafeGetStorageImpl() == storage._unsafe_get_target();
+}
+
+// Whether another tensor is using the same memory. The base of a view alone does not count.
+inline bool shares_memory(const at::Tensor& tensor) {
+  if (!tensor.has_storage()) return false;
+  if (!tensor.is_view()) return tensor.storage().use_count() > 1;
+  return tensor.storage().use_count() > 2 || tensor._base().use_count() > 1;
+}
+
+// Autograd refuses to use a saved tensor whose version has changed. Views share one version.
+inline std::int64_t version_of(const at::Tensor& tensor) { return tensor._version(); }
+inline void bump_version(const at::Tensor& tensor) { tensor.unsafeGetTensorImpl()->bump_version(); }
+inline void set_version(const at::Tensor& tensor, std::int64_t version) {
+  c10::VariableVersion(tensor.unsafeGetTensorImpl()->version_counter()).set_version(version);
+}
+inline void stop_sharing_version(const at::Tensor& tensor) {
+  tensor.unsafeGetTensorImpl()->set_version_counter(c10::VariableVersion(0));
+}
+
+// Gives `tensor` the memory, shape and dispatch keys of `data`. Its id, version and .grad() stay.
+inline void swap_in_data(const at::Tensor& tensor, const at::Tensor& data) {
+  tensor.unsafeGetTensorImpl()->shallow_copy_from(data.getIntrusivePtr());
+}
+
+// FSDP frees and allocates a weight's memory in place, so that views of the weight follow it.
+inline at::Tensor tensor_without_memory(at::IntArrayRef shape, const at::TensorOptions& options) {
+  at::Tensor tensor = at::empty({0}, options);
+  tensor.unsafeGetTensorImpl()->set_sizes_contiguous(shape);
+  return tensor;
+}
+inline void allocate_memory(const at::Tensor& tensor) {
+  const at::Tensor memory = at::empty({tensor.numel()}, tensor.options());
+  tensor.storage().set_data_ptr_noswap(memory.storage().set_data_ptr({}));
+  tensor.storage().set_nbytes(tensor.nbytes());
+}
+inline void free_memory(const at::Tensor& tensor) {
+  tensor.storage().set_data_ptr_noswap(c10::DataPtr(nullptr, tensor.device()));
+  tensor.storage().set_nbytes(0);
+}
+
+// Another tensor over the same memory, whose operators go to the kernels of `key` first.
+inline at::Tensor alias_with_key(const at::Tensor& tensor, c10::DispatchKey key,
+                                 c10::intrusive_ptr<c10::BackendMeta> attachment) {
+  auto alias = c10::make_intrusive<c10::TensorImpl>(c10::Storage(tensor.storage()),
+                                                    tensor.key_set().add(key), tensor.dtype());
+  alias->set_sizes_and_strides(tensor.sizes(), tensor.strides(), tensor.storage_offset());
+  alias->set_backend_meta(std::move(attachment));
+  return at::Tensor(std::move(alias));
+}
+inline const c10::BackendMeta* attachment_of(const at::Tensor& tensor) {
+  return tensor.unsafeGetTensorImpl()->get_backend_meta();
+}
+using SkipDispatchKeys = c10::impl::ExcludeDispatchKeyGuard;
+
+// The first works before coalesce(). The second checks no index, which would wait for the device.
+inline at::Tensor sparse_values(const at::Tensor& sparse) { return sparse._values(); }
+inline at::Tensor unchecked_sparse(const at::Tensor& indices, const at::Tensor& values,
+                                   at::IntArrayRef shape) {
+  return at::_sparse_coo_tensor_unsafe(indices, values, shape,
+                                       values.options().layout(at::kSparse));
+}
+
+// Kernels that take many tensors in one call.
+inline constexpr auto kFusedAdam = [](const auto&... all) { at::_fused_adam_(all...); };
+inline constexpr auto kFusedAdamW = [](const auto&... all) { at::_fused_adamw_(all...); };
+inline constexpr auto kFusedSgd = [](const auto&... all) { at::_fused_sgd_(all...); };
+inline constexpr auto kForeachNorm = [](const auto&... all) { return at::_foreach_norm(all...); };
+inline constexpr auto kForeachMul = [](const auto&... all) { at::_foreach_mul_(all...); };
+
+// Streams and generators of any kind of device, where at::accelerator has no call for them.
+
+inline c10::Stream new_side_stream(c10::Device device) {
+  return c10::impl::VirtualGuardImpl(device.type()).getStreamFromGlobalPool(device);
+}
+
+// The allocator will not reuse the tensor's memory before `stream` has finished with it.
+inline void record_stream(const at::Tensor& tensor, c10::Stream stream) {
+  c10::impl::VirtualGuardImpl(stream.device_type())
+      .recordDataPtrOnStream(tensor.storage().data_ptr(), stream);
+}
+
+inline at::Generator new_host_generator(std::uint64_t seed) {
+  return at::detail::createCPUGenerator(seed);
+}
+
+}  // namespace ddplaunch

@@ -1,0 +1,153 @@
+#include "worker/fsdp/block.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <limits>
+
+#include "worker/comm/collectives.h"
+
+namespace ddplaunch {
+namespace {
+
+// No graph has saved a weight at this version, so autograd throws before it reads freed memory.
+constexpr std::int64_t kVersionWhileFreed = std::numeric_limits<std::int32_t>::max();
+
+void require_shardable(const at::Tensor& weight, const std::string& name,
+                       ParameterRegistry& registry) {
+  if (const ShardGuard* guard = guard_of(weight)) {
+    throw Error(
+        "{} is also {}, but a weight cannot be tied across sharded blocks. Put both of its users "
+        "in one block, or leave both out of Sharded.",
+        name, guard->name);
+  }
+  if (const ShardSpec* sharding = registry.fsdp_sharding_of(weight)) {
+    throw Error("{} is sharded already, as {}. Do not put one Sharded inside another.", name,
+                sharding->name());
+  }
+  if (weight.layout() != at::kStrided || !weight.is_leaf()) {
+    throw Error("{} is sparse, or computed from another tensor. Register a dense leaf.", name);
+  }
+}
+
+}  // namespace
+
+FsdpBlock::FsdpBlock(const torch::nn::Module& block, const ProcessGroup& group,
+                     ParameterRegistry& registry, std::int64_t number)
+    : group_(group), number_(number), name_(fmt::format("sharded block {}", number)) {
+  std::vector<std::string> facts;
+  Tensors full_tensors;
+  for (const auto& [names, tensor, is_parameter, sparse_gradient] : tensors_of(block)) {
+    if (!is_parameter) continue;
+    const auto name = fmt::format("parameter '{}' of {} ({})", names[0], name_, block.name());
+    require_shardable(tensor, name, registry);
+    facts.push_back(fmt::format("parameter '{}' ({} {})", names[0], toString(tensor.scalar_type()),
+                                tensor.sizes().vec()));
+    full_tensors.push_back(tensor.variable_data());
+    weights_.push_back(
+        {tensor, c10::make_intrusive<ShardGuard>(ShardGuard::Kind::kFreedWeight, name)});
+  }
+  require_same_as_main(group, facts, name_, "Build the same blocks on every rank, in one order.");
+  broadcast_from_main(group, full_tensors);
+
+  for (std::size_t index = 0; index < weights_.size(); ++index) {
+    Weight& weight = weights_[index];
+    const at::Tensor& full = weight.tensor;
+    shards_.push_back(local_shard(group, full).clone().requires_grad_(full.requires_grad()));
+    weight.sharding = &registry.add_sharded(shards_.back(), group, /*is_fsdp=*/true, full.sizes(),
+                                            weight.guard->name);
+    stop_sharing_version(full);
+    follow_shard(index);
+  }
+  reshard();
+}
+
+const at::Tensor& FsdpBlock::shard_for(const at::Tensor& weight) const {
+  const auto found = std::ranges::find_if(
+      weights_, [&](const Weight& listed) { return listed.tensor.is_same(weight); });
+  return shards_.at(static_cast<std::size_t>(found - weights_.begin()));
+}
+
+// Module::to() can change a shard's device or dtype without telling us.
+void FsdpBlock::follow_shard(std::size_t index) {
+  Weight& weight = weights_[index];
+  const at::Tensor& shard = shards_[index];
+  if (weight.unsharded.defined() && weight.unsharded.device() == shard.device() &&
+      weight.unsharded.dtype() == shard.dtype()) {
+    return;
+  }
+  const c10::InferenceMode usable_in_graphs(false);
+  weight.unsharded = tensor_without_memory(weight.tensor.sizes(), shard.options());
+  weight.freed = with_guard(weight.unsharded, weight.guard);
+  ++weight.moves;
+}
+
+// A weight has its shard's version, so a graph throws as usual if it saved a weight before a step.
+std::int64_t FsdpBlock::version(std::size_t index) const {
+  return version_of(shards_[index]) + weights_[index].moves;
+}
+
+std::int64_t FsdpBlock::revision() {
+  std::int64_t sum = 0;
+  for (std::size_t index = 0; index < weights_.size(); ++index) {
+    follow_shard(index);
+    // torch::optim::SGD increments no version, but it cannot step without using the gradient.
+    sum += version(index) + weights_[index].sharding->gradient_guard->uses;
+  }
+  return sum;
+}
+
+PendingAllGather FsdpBlock::start_all_gather() {
+  Tensors shards;
+  std::vector<std::int64_t> sizes;
+  for (std::size_t index = 0; index < weights_.size(); ++index) {
+    shards.push_back(shards_[index].variable_data());
+    sizes.push_back(weights_[index].tensor.numel());
+  }
+  return ddplaunch::start_all_gather(group_, name_ + "'s all_gather", shards, sizes);
+}
+
+void FsdpBlock::unshard(const PendingAllGather& all_gather, const NodePtr& reduce_node) {
+  Tensors full_tensors;
+  for (std::size_t index = 0; index < weights_.size(); ++index) {
+    follow_shard(index);
+    allocate_memory(full_tensors.emplace_back(weights_[index].unsharded));
+  }
+  all_gather(full_tensors);
+
+  for (std::size_t index = 0; index < weights_.size(); ++index) {
+    const at::Tensor& weight = weights_[index].tensor;
+    swap_in_data(weight, full_tensors[index]);
+    set_version(weight, version(index));
+    if (reduce_node && reduce_node->next_edge(index).is_valid()) {
+      send_gradient_to(weight, reduce_node, index);
+    }
+  }
+}
+
+void FsdpBlock::require_unchanged() const {
+  for (std::size_t index = 0; index < weights_.size(); ++index) {
+    if (version_of(weights_[index].tensor) == version(index)) continue;
+    throw Error(
+        "{} was changed by the block's forward, as by an Embedding's max_norm, and only a copy is "
+        "there to change. Leave that layer out of Sharded.",
+        weights_[index].guard->name);
+  }
+}
+
+bool FsdpBlock::shares_memory_with(const at::Tensor& tensor) const {
+  return tensor.has_storage() && std::ranges::any_of(weights_, [&](const Weight& weight) {
+           return weight.unsharded.is_alias_of(tensor);
+         });
+}
+
+void FsdpBlock::reshard() {
+  for (const Weight& weight : weights_) {
+    remove_from_graph(weight.tensor);
+    swap_in_data(weight.tensor, weight.freed);
+    set_version(weight.tensor, kVersionWhileFreed);
+    free_memory(weight.freed);
+  }
+}
+
+}  // namespace ddplaunch

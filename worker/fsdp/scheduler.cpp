@@ -1,0 +1,206 @@
+#include "worker/fsdp/scheduler.h"
+
+#include <c10/util/ScopeExit.h>
+
+#include <utility>
+
+#include "worker/autograd/graph.h"
+#include "worker/comm/collectives.h"
+
+namespace ddplaunch {
+namespace {
+
+class FsdpNode : public CollectiveNode {
+ public:
+  FsdpNode(std::int64_t number, const variable_list& next, FsdpScheduler& fsdp,
+           FsdpScheduler::Block block)
+      : CollectiveNode(number, torch::autograd::collect_next_edges(next)),
+        fsdp_(fsdp),
+        block_(std::move(block)) {}
+
+  std::string name() const override { return block_->name(); }
+
+ protected:
+  void run_in_order(const std::function<void()>& work) {
+    if (schedule() == nullptr) {
+      throw Error(
+          "a gradient through {} needs every rank, so loss.backward() and torch::autograd::grad "
+          "cannot compute it. Call ctx.backward(loss), or leave the block out of Sharded.",
+          name());
+    }
+    schedule()->run(*this, work);
+  }
+
+  FsdpScheduler& fsdp_;
+  FsdpScheduler::Block block_;
+};
+
+// This node is made before the block's own nodes, so it runs after them.
+class ReduceScatterNode final : public FsdpNode {
+ public:
+  ReduceScatterNode(std::int64_t number, FsdpScheduler& fsdp, const FsdpScheduler::Block& block)
+      : FsdpNode(number, block->shards(), fsdp, block) {
+    for (std::size_t index = 0; index < block->shards().size(); ++index) {
+      add_input_metadata(zeros_for(index));
+    }
+  }
+
+  bool inputs_match_edges() const override { return true; }
+  void run_with_zeros() override { reduce(variable_list(num_inputs())); }
+
+ protected:
+  variable_list apply(variable_list&& gradients) override {
+    run_in_order([&] { reduce(std::move(gradients)); });
+    return variable_list(num_outputs());  // Returning the shards would mean waiting for them.
+  }
+
+ private:
+  at::Tensor zeros_for(std::size_t index) const {
+    return at::zeros({}, block_->shards()[index].options()).expand(block_->shape(index));
+  }
+
+  void reduce(variable_list gradients) {
+    fsdp_.reshard();
+    Tensors sent;
+    std::vector<std::pair<at::Tensor, double>> receivers;
+    bool in_bfloat16 = false;
+    for (std::size_t index = 0; index < gradients.size(); ++index) {
+      const at::Tensor& shard = block_->shards()[index];
+      const auto wanted = schedule()->shard_reductions.find(id_of(shard));
+      if (wanted == schedule()->shard_reductions.end()) continue;
+      sent.push_back(gradients[index].defined() ? std::move(gradients[index]) : zeros_for(index));
+      receivers.emplace_back(shard, wanted->second.scale);
+      in_bfloat16 = wanted->second.in_bfloat16;
+    }
+    fsdp_.reduce([&] {
+      const PendingReduction reduction = start_reduce_scatter(
+          block_->group(), name() + "'s reduce_scatter", std::move(sent), in_bfloat16);
+      return [reduction, receivers] {
+        const Tensors sums = reduction();
+        for (std::size_t index = 0; index < sums.size(); ++index) {
+          const auto& [shard, scale] = receivers[index];
+          if (shard.grad().defined()) {
+            shard.grad().add_(sums[index], scale);
+          } else {
+            shard.mutable_grad() = scale == 1 ? sums[index] : sums[index].mul_(scale);
+          }
+        }
+      };
+    });
+  }
+};
+
+// This node is made after the block's own nodes, so it runs before them. That includes the nodes of
+// an auxiliary loss that the block stores and does not return.
+class UnshardNode final : public FsdpNode {
+ public:
+  UnshardNode(std::int64_t number, const variable_list& outputs, FsdpScheduler& fsdp,
+              const FsdpScheduler::Block& block, NodePtr reduce_node)
+      : FsdpNode(number, outputs, fsdp, block), reduce_node_(std::move(reduce_node)) {}
+
+  CollectiveNode* partner() const override {
+    return static_cast<CollectiveNode*>(reduce_node_.get());
+  }
+
+  void run_with_zeros() override {
+    FsdpScheduler::Block next;
+    for (const CollectiveNode* node : schedule()->remaining()) {
+      const auto* later = dynamic_cast<const UnshardNode*>(node);
+      if (later == nullptr) continue;
+      next = later->block_;
+      break;
+    }
+    fsdp_.unshard(block_, reduce_node_, next);
+  }
+
+ protected:
+  variable_list apply(variable_list&& gradients) override {
+    run_in_order([&] { run_with_zeros(); });
+    return std::move(gradients);
+  }
+
+ private:
+  NodePtr reduce_node_;
+};
+
+}  // namespace
+
+void FsdpScheduler::unshard_for_forward(const Block& block, const NodePtr& reduce_node) {
+  if (unsharded_) {
+    throw Error("the forward of {} is called inside {}. Do not put one Sharded inside another.",
+                block->name(), unsharded_->name());
+  }
+  // The last block does not prefetch the first, as that copy would outlast the optimizer's step.
+  if (const Block latest = std::exchange(latest_forward_, block).lock()) {
+    latest->successor = block->number() > latest->number() ? block : nullptr;
+  }
+  unshard(block, reduce_node, block->successor.lock());
+}
+
+void FsdpScheduler::unshard(const Block& block, const NodePtr& reduce_node, const Block& next) {
+  reshard();
+  if (prefetch_ && (prefetch_->block != block || prefetch_->revision != block->revision())) {
+    cancel_prefetch();
+  }
+  unsharded_ = block;
+  block->unshard(prefetch_ ? prefetch_->all_gather : block->start_all_gather(), reduce_node);
+  prefetch_.reset();
+  if (next) prefetch_ = {next, next->revision(), next->start_all_gather()};
+}
+
+void FsdpScheduler::reshard() {
+  if (const Block block = std::exchange(unsharded_, nullptr)) block->reshard();
+}
+
+void FsdpScheduler::reduce(const std::function<std::function<void()>()>& start) {
+  finish_reduction();
+  reduction_ = start();
+}
+
+void FsdpScheduler::finish_backward() {
+  reshard();
+  cancel_prefetch();
+  finish_reduction();
+  latest_forward_.reset();
+}
+
+void FsdpScheduler::cancel_prefetch() {
+  if (const auto prefetch = std::exchange(prefetch_, std::nullopt)) prefetch->all_gather({});
+}
+
+void FsdpScheduler::finish_reduction() {
+  if (const auto finish = std::exchange(reduction_, nullptr)) finish();
+}
+
+void FsdpScheduler::run_forward(const Block& block,
+                                const std::function<std::vector<at::Tensor*>()>& forward) {
+  const std::int64_t first_number = CollectiveNode::next_number();
+  NodePtr reduce_node;
+  if (torch::autograd::compute_requires_grad(block->shards())) {
+    reduce_node = make_node<ReduceScatterNode>(first_number, *this, block);
+  }
+  unshard_for_forward(block, reduce_node);
+  const auto at_exit = c10::make_scope_exit([&] { reshard(); });
+  const std::vector<at::Tensor*> outputs = forward();
+  block->require_unchanged();
+
+  std::vector<at::Tensor*> places;
+  variable_list differentiable;
+  for (at::Tensor* output : outputs) {
+    if (!output->defined()) continue;
+    if (block->shares_memory_with(*output)) *output = output->clone();
+    if (!torch::autograd::compute_requires_grad(*output)) continue;
+    places.push_back(output);
+    differentiable.push_back(*output);
+  }
+  const std::int64_t last_number = CollectiveNode::next_number();
+  if (places.empty()) return;
+  const NodePtr node =
+      make_node<UnshardNode>(last_number, differentiable, *this, block, reduce_node);
+  for (at::Tensor* output : places) {
+    *output = output->tensor_data();  // It keeps the version, so autograd still sees later writes.
+    torch::autograd::set_history(*output, node);
+  }
+}
+
+}  // namespace ddplaunch

@@ -1,0 +1,98 @@
+#include "worker/model/model.h"
+
+#include <torch/csrc/jit/api/module.h>
+#include <torch/nn/module.h>
+#include <torch/nn/modules/embedding.h>
+
+#include <unordered_map>
+#include <unordered_set>
+
+#include "common/error.h"
+#include "worker/compat/tensors.h"
+
+namespace ddplaunch {
+namespace {
+
+std::vector<NamedTensor> list(detail::ModuleRef module, bool parameters) {
+  std::vector<NamedTensor> all = tensors_of(module);
+  std::erase_if(all, [&](const NamedTensor& named) { return named.is_parameter != parameters; });
+  return all;
+}
+
+bool is_sparse_embedding(const torch::nn::Module& module) {
+  const auto* embedding = module.as<torch::nn::Embedding>();
+  const auto* bag = module.as<torch::nn::EmbeddingBag>();
+  return (embedding != nullptr && embedding->options.sparse()) ||
+         (bag != nullptr && bag->options.sparse());
+}
+
+// A weight that a sparse embedding shares with any other layer gets a dense gradient.
+void mark_sparse_gradients(const torch::nn::Module& root, std::vector<NamedTensor>& parameters) {
+  std::unordered_set<TensorId> dense;
+  const auto visit = [&](const torch::nn::Module& module) {
+    if (is_sparse_embedding(module)) return;
+    for (const at::Tensor& parameter : module.parameters(/*recurse=*/false)) {
+      dense.insert(id_of(parameter));
+    }
+  };
+  visit(root);
+  for (const auto& module : root.modules(/*include_self=*/false)) visit(*module);
+  for (NamedTensor& parameter : parameters) {
+    parameter.sparse_gradient = !dense.contains(id_of(parameter.tensor));
+  }
+}
+
+}  // namespace
+
+Model describe(torch::nn::Module& module) {
+  Model model;
+  model.name = module.name();
+  model.parameters = list(module, /*parameters=*/true);
+  mark_sparse_gradients(module, model.parameters);
+  model.buffers = [buffers = list(module, /*parameters=*/false)] { return buffers; };
+  model.move_to = [&module](c10::Device device) { module.to(device); };
+  return model;
+}
+
+Model describe(const torch::jit::Module& module) {
+  Model model;
+  model.name = module.type()->name().value_or(c10::QualifiedName("Module")).name();
+  model.parameters = list(module, /*parameters=*/true);
+  model.buffers = [module] { return list(module, /*parameters=*/false); };
+  model.move_to = [handle = module](c10::Device device) mutable { handle.to(device); };
+  return model;
+}
+
+std::vector<NamedTensor> tensors_of(detail::ModuleRef module) {
+  std::vector<NamedTensor> all;
+  std::unordered_map<TensorId, std::size_t> places;
+  const auto add = [&](const std::string& name, const at::Tensor& tensor, bool is_parameter) {
+    if (!tensor.defined()) return;
+    const auto [place, is_new] = places.emplace(id_of(tensor), all.size());
+    if (is_new) all.push_back({.names = {}, .tensor = tensor, .is_parameter = is_parameter});
+    all[place->second].names.push_back(name);
+  };
+  if (const auto* in_cpp = module.written_in_cpp) {
+    for (const auto& item : in_cpp->named_parameters()) add(item.key(), item.value(), true);
+    for (const auto& item : in_cpp->named_buffers()) add(item.key(), item.value(), false);
+  } else if (const auto* scripted = module.scripted) {
+    for (const auto& item : scripted->named_parameters()) add(item.name, item.value, true);
+    for (const auto& item : scripted->named_buffers()) add(item.name, item.value, false);
+  } else {
+    throw Error("the module is null. Construct it first.");
+  }
+  return all;
+}
+
+bool has_same_layout(const at::Tensor& tensor, const at::Tensor& parameter) {
+  if (tensor.layout() != at::kStrided || tensor.device() != parameter.device() ||
+      tensor.dtype() != parameter.dtype() || tensor.sizes() != parameter.sizes()) {
+    return false;
+  }
+  for (std::int64_t dim = 0; dim < parameter.dim(); ++dim) {
+    if (parameter.size(dim) > 1 && tensor.stride(dim) != parameter.stride(dim)) return false;
+  }
+  return true;
+}
+
+}  // namespace ddplaunch

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <ddplaunch/detail/module_ref.h>
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+namespace ddplaunch {
+
+// A parameter or a buffer. A tied one is listed once, and has several names.
+struct NamedTensor {
+  std::vector<std::string> names;
+  at::Tensor tensor;
+  bool is_parameter = false;
+  bool sparse_gradient = false;  // Set only in a Model.
+
+  const std::string& name() const { return names[0]; }
+};
+
+// Throws Error for a null module.
+std::vector<NamedTensor> tensors_of(detail::ModuleRef module);
+
+// What a replica needs of a module, whether it is written in C++ or in TorchScript.
+struct Model {
+  std::string name;
+  std::vector<NamedTensor> parameters;
+  std::function<std::vector<NamedTensor>()> buffers;  // TorchScript can replace them at any time.
+  std::function<void(c10::Device)> move_to;           // Valid only while the module is alive.
+  std::shared_ptr<void> owner;
+};
+
+Model describe(torch::nn::Module& module);
+Model describe(const torch::jit::Module& module);
+
+// Whether both tensors have one device, dtype and shape, and their values in one memory order.
+bool has_same_layout(const at::Tensor& tensor, const at::Tensor& parameter);
+
+}  // namespace ddplaunch

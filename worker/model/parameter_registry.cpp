@@ -1,0 +1,67 @@
+#include "worker/model/parameter_registry.h"
+
+#include "worker/comm/collectives.h"
+
+namespace ddplaunch {
+namespace {
+
+ParameterRegistry* active_registry = nullptr;
+
+}  // namespace
+
+at::Tensor ShardSpec::shard_of_gradient(const at::Tensor& gradient) const {
+  if (guard_of(gradient) != nullptr) return gradient;
+  return with_guard(is_fsdp ? gradient : local_shard(group, gradient.to_dense()), gradient_guard);
+}
+
+ParameterRegistry::~ParameterRegistry() {
+  if (active_registry == this) active_registry = nullptr;
+}
+
+void ParameterRegistry::activate() { active_registry = this; }
+
+ParameterRegistry& ParameterRegistry::active() {
+  static auto* const empty = new ParameterRegistry;  // Static destructors may still use it.
+  return active_registry != nullptr ? *active_registry : *empty;
+}
+
+ParameterRegistry::Record& ParameterRegistry::record_for(const at::Tensor& parameter) {
+  const std::scoped_lock lock(mutex_);
+  return records_.try_emplace(id_of(parameter), weak(parameter)).first->second;
+}
+
+void ParameterRegistry::add_replicated(const at::Tensor& parameter, Place place) {
+  record_for(parameter).place = place;
+}
+
+std::optional<ParameterRegistry::Place> ParameterRegistry::place_of(
+    const at::Tensor& tensor) const {
+  const std::scoped_lock lock(mutex_);
+  const auto found = records_.find(id_of(tensor));
+  return found == records_.end() ? std::nullopt : found->second.place;
+}
+
+ShardSpec& ParameterRegistry::add_sharded(const at::Tensor& parameter, const ProcessGroup& group,
+                                          bool is_fsdp, at::IntArrayRef shape,
+                                          const std::string& name) {
+  const auto kind = is_fsdp ? ShardGuard::Kind::kFsdpGradient : ShardGuard::Kind::kZeroGradient;
+  return record_for(parameter).sharding.emplace(
+      group, is_fsdp, shape.vec(),
+      ShardRange(c10::multiply_integers(shape), group.rank(), group.size()),
+      c10::make_intrusive<ShardGuard>(kind, name));
+}
+
+ShardSpec* ParameterRegistry::sharding_of(const at::Tensor& tensor) {
+  const std::scoped_lock lock(mutex_);
+  const auto found = records_.find(id_of(tensor));
+  if (found == records_.end()) return nullptr;
+  std::optional<ShardSpec>& sharding = found->second.sharding;
+  return sharding ? &*sharding : nullptr;
+}
+
+const ShardSpec* ParameterRegistry::fsdp_sharding_of(const at::Tensor& tensor) {
+  const ShardSpec* sharding = sharding_of(tensor);
+  return sharding != nullptr && sharding->is_fsdp ? sharding : nullptr;
+}
+
+}  // namespace ddplaunch

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstdint>
+#include <mutex>
+#include <string>
+#include <unordered_map>
+
+#include "worker/compat/tensors.h"
+
+namespace ddplaunch {
+
+// Why a tensor's gradient is local to this rank.
+enum class LocalBecause : std::uint8_t { kAccumulating, kPlainBackward, kNotReplicated };
+
+// Catches a step on gradients that were never reduced. A tensor may hold such a gradient, but it
+// must not change meanwhile.
+class UnreducedGradients {
+ public:
+  // `tensor` is about to get a local gradient. `name` is how errors refer to it.
+  void add(const at::Tensor& tensor, const std::string& name, LocalBecause reason);
+  void remove(const at::Tensor& tensor);
+
+  // Throws if `tensor` holds a local gradient. Our own code calls it before it uses a gradient.
+  void require_reduced(const at::Tensor& tensor);
+  // Throws if `tensor` holds a gradient from loss.backward(), which no reduction accounts for.
+  void require_no_plain_gradient(const at::Tensor& tensor);
+  // Throws if any tensor has changed since add(). This is how stock optimizers are caught. It waits
+  // for the device, unless no tensor has been added.
+  void require_unchanged();
+
+ private:
+  struct Entry {
+    WeakTensor tensor;
+    std::string name;
+    LocalBecause reason;
+    std::int64_t version;
+    at::Tensor sample;  // torch::optim::SGD changes a tensor without incrementing its version.
+  };
+
+  static bool has_changed(const Entry& entry, const at::Tensor& tensor);
+  [[noreturn]] static void fail(const Entry& entry, const char* what_happened);
+
+  std::mutex mutex_;  // add() runs on autograd's threads.
+  std::unordered_map<TensorId, Entry> entries_;
+};
+
+// Whether the gradient is undefined or all zeros, as either kind of zero_grad() leaves it.
+bool is_cleared(const at::Tensor& gradient);
+
+}  // namespace ddplaunch

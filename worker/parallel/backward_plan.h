@@ -1,0 +1,82 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+// Decides what one ctx.backward does. This file uses no tensor, and does not communicate.
+//
+// Before a backward, the ranks add up their handshake_counts() in one small all-reduce: the
+// handshake. From the totals, ranks whose graphs differ still plan the same collectives.
+namespace ddplaunch {
+
+// The weights of the calls with .sync = false since a replica's last reduction.
+struct AccumulatedWeight {
+  std::int64_t sum = 0;
+  std::int64_t divisor = 0;  // .grad() holds Σ weight·gradient / divisor.
+};
+
+struct ParameterState {
+  bool is_reached = false;  // By this rank's loss.
+  bool is_trainable = true;
+  bool is_fsdp = false;
+  bool is_sparse = false;
+  bool has_local_gradient = false;  // From a call with .sync = false.
+};
+
+struct ReplicaState {
+  std::vector<ParameterState> parameters;
+  bool is_allowed = true;  // By BackwardOptions::only.
+  bool find_unused = false;
+  bool trainable_set_has_changed = false;
+  AccumulatedWeight accumulated{};
+
+  bool is_reached() const;
+  bool has_local_gradients() const;
+  // With find_unused, a call's samples count in the mean even if its loss skips the replica.
+  bool counts_samples() const { return is_allowed && (find_unused || is_reached()); }
+};
+
+// What one rank knows before the handshake.
+struct BackwardState {
+  std::vector<ReplicaState> replicas{};
+  std::int64_t weight = 1;
+  bool sync = true;
+  double loss_scale = 1;
+  bool loss_has_graph = true;
+  bool has_collective_nodes = false;
+
+  bool needs_handshake() const { return sync || has_collective_nodes; }
+};
+
+struct ParameterPlan {
+  bool gets_gradient = false;
+  bool needs_zeros = false;  // The loss gives it no gradient, but its bucket waits for one.
+  bool is_missing = false;   // The loss does not reach it, and that is the trainer's mistake.
+  bool is_used = true;       // By any rank, in this call or an accumulated one.
+};
+
+struct ReplicaPlan {
+  bool takes_part = false;
+  bool trainable_set_has_changed = false;  // On any rank.
+  double new_gradient_scale = 1;           // For the gradients that autograd computes now.
+  double local_gradient_scale = 1;         // For the accumulated gradients, before they are summed.
+  AccumulatedWeight accumulated{};         // After this call.
+  std::vector<ParameterPlan> parameters{};
+};
+
+struct BackwardPlan {
+  // The sample count that autograd's gradients are averaged over. It is that of all ranks if the
+  // graph has collective nodes, which mix the ranks' gradients, and otherwise this rank's.
+  std::int64_t call_weight = 0;
+  double loss_gradient = 0;  // Autograd starts from this value.
+  std::vector<ReplicaPlan> replicas{};
+};
+
+// The first count is the rank's weight.
+std::vector<std::int64_t> handshake_counts(const BackwardState& state);
+
+// `totals` is empty unless state.needs_handshake(). Throws Error if no plan can be right.
+BackwardPlan plan_backward(const BackwardState& state, std::span<const std::int64_t> totals);
+
+}  // namespace ddplaunch

@@ -1,0 +1,170 @@
+#include "worker/parallel/reducer.h"
+
+#include <c10/util/strides.h>
+
+#include <algorithm>
+
+#include "worker/comm/collectives.h"
+#include "worker/compat/autograd.h"
+#include "worker/compat/c10d.h"
+#include "worker/compat/tensors.h"
+#include "worker/model/model.h"
+
+namespace ddplaunch {
+namespace {
+
+// As in PyTorch's DDP, the first bucket is small so that communication starts early.
+constexpr std::size_t kFirstBucketBytes = std::size_t{1} << 20U;
+// Each reduce-scatter holds a full bucket, so more at once would undo ZeRO's saving of memory.
+constexpr std::size_t kMaxReduceScatters = 2;
+
+// Views `values` with the strides that autograd gives to the parameter's gradient.
+at::Tensor laid_out_like(const at::Tensor& values, const at::Tensor& parameter) {
+  return parameter.is_non_overlapping_and_dense()
+             ? values.as_strided(parameter.sizes(), parameter.strides())
+             : values.as_strided(parameter.sizes(), c10::contiguous_strides(parameter.sizes()));
+}
+
+// The gradient's values in the parameter's memory order, which is equal on all ranks.
+at::Tensor flatten_like(const at::Tensor& gradient, const at::Tensor& parameter) {
+  if (parameter.is_non_overlapping_and_dense() && has_same_layout(gradient, parameter)) {
+    return gradient.as_strided({gradient.numel()}, {1});
+  }
+  at::Tensor values = at::empty({parameter.numel()}, parameter.options());
+  laid_out_like(values, parameter).copy_(gradient.to_dense());
+  return values;
+}
+
+}  // namespace
+
+void BucketQueue::expect(const std::vector<Source>& sources) {
+  sources_.clear();
+  for (const Source source : sources) sources_.push_back({.source = source});
+}
+
+void BucketQueue::submit(Source source, std::function<void()> start, bool is_last) {
+  const std::scoped_lock lock(mutex_);
+  const auto pending = std::ranges::find(sources_, source, &Pending::source);
+  TORCH_INTERNAL_ASSERT(pending != sources_.end());
+  pending->buckets.push_back(std::move(start));
+  pending->is_complete = is_last;
+  while (!sources_.empty()) {
+    for (const auto& start_next : std::exchange(sources_.front().buckets, {})) start_next();
+    if (!sources_.front().is_complete) break;
+    sources_.pop_front();
+  }
+}
+
+// Gloo and NCCL add in an order that depends on a value's place in its bucket. So the buckets never
+// change, or the first step after a resume would round differently.
+Reducer::Reducer(Tensors parameters, const ReplicaOptions& options, const ProcessGroup& group,
+                 BucketQueue& queue)
+    : parameters_(std::move(parameters)),
+      group_(group),
+      queue_(queue),
+      in_bfloat16_(options.exchange_bfloat16),
+      shards_gradients_(options.split == Split::kState),
+      bucket_of_(parameters_.size()) {
+  std::size_t limit = 0;
+  for (const at::Tensor& parameter : parameters_) {
+    limit = std::max(limit, group.backend_for(parameter.device()).max_bucket_bytes());
+  }
+  limit = std::min(limit, options.bucket_bytes);
+  const std::size_t first_limit = shards_gradients_ ? limit : std::min(limit, kFirstBucketBytes);
+  for (auto& members : assign_buckets(parameters_, {first_limit, limit})) {
+    for (const std::size_t index : members) {
+      bucket_of_[index] = buckets_.size();
+      hook_removers_.push_back(
+          run_after(accumulator_of(parameters_[index]), [this, index] { mark_ready(index); }));
+    }
+    buckets_.push_back({std::move(members)});
+  }
+}
+
+Reducer::~Reducer() {
+  for (const auto& remove_hook : hook_removers_) remove_hook();
+}
+
+void Reducer::begin() {
+  for (Bucket& bucket : buckets_) bucket.missing = bucket.parameters.size();
+  is_ready_.assign(parameters_.size(), false);
+  next_bucket_ = 0;
+}
+
+void Reducer::mark_ready(std::size_t parameter) {
+  const std::scoped_lock lock(mutex_);
+  if (is_ready_.empty()) return;
+  if (is_ready_[parameter]) {
+    throw Error(
+        "a parameter of shape {} got its gradient twice in one ctx.backward, so the second would "
+        "not be reduced. Do not call backward() inside a hook or a custom function.",
+        parameters_[parameter].sizes().vec());
+  }
+  is_ready_[parameter] = true;
+  --buckets_[bucket_of_[parameter]].missing;
+  while (next_bucket_ < buckets_.size() && buckets_[next_bucket_].missing == 0) {
+    const Bucket& bucket = buckets_[next_bucket_++];
+    queue_.submit(this, [this, &bucket] { start(bucket); }, next_bucket_ == buckets_.size());
+  }
+}
+
+// The collective takes over the gradients, so that they are freed as soon as it has packed them.
+void Reducer::start(const Bucket& bucket) {
+  if (shards_gradients_ && in_flight_.size() == kMaxReduceScatters) finish_oldest();
+  Tensors gradients;
+  gradients.reserve(bucket.parameters.size());
+  for (const std::size_t index : bucket.parameters) {
+    const at::Tensor& parameter = parameters_[index];
+    at::Tensor gradient = std::exchange(parameter.mutable_grad(), {});
+    if (!gradient.defined()) gradient = at::zeros_like(parameter);
+    gradients.push_back(shards_gradients_ ? gradient : flatten_like(gradient, parameter));
+  }
+  in_flight_.emplace_back(&bucket, shards_gradients_
+                                       ? start_reduce_scatter(group_, "backward's reduce_scatter",
+                                                              std::move(gradients), in_bfloat16_)
+                                       : start_all_reduce(group_, "backward's all_reduce",
+                                                          std::move(gradients), in_bfloat16_));
+}
+
+void Reducer::finish_oldest() {
+  const auto& [bucket, reduction] = in_flight_.front();
+  const Tensors sums = reduction();
+  for (std::size_t member = 0; member < sums.size(); ++member) {
+    const at::Tensor& parameter = parameters_[bucket->parameters[member]];
+    // zero_grad() throws on a view, and variable_data() makes an alias that is not a view.
+    parameter.mutable_grad() =
+        shards_gradients_ ? sums[member] : laid_out_like(sums[member], parameter).variable_data();
+  }
+  in_flight_.pop_front();
+}
+
+void Reducer::finish() {
+  is_ready_.clear();
+  while (!in_flight_.empty()) finish_oldest();
+}
+
+// NCCL has no sparse all-reduce, so the ranks gather each other's rows.
+void reduce_sparse_gradient(const ProcessGroup& group, const at::Tensor& parameter) {
+  at::Tensor& gradient = parameter.mutable_grad();
+  const bool is_rows = !gradient.defined() || (gradient.is_sparse() && gradient.sparse_dim() == 1);
+  std::vector<std::int64_t> any_dense{is_rows ? 0 : 1};
+  all_reduce(group, any_dense, Op::kMax, "a sparse gradient's vote");
+  if (any_dense[0] != 0) {
+    gradient = gradient.defined() ? gradient.to_dense() : at::zeros_like(parameter);
+    all_reduce(group, gradient, Op::kSum);
+    return;
+  }
+
+  at::Tensor rows = at::empty({1, 0}, parameter.options().dtype(at::kLong));
+  at::Tensor values = parameter.detach().narrow(0, 0, 0);
+  if (gradient.defined()) {
+    const at::Tensor merged = gradient.coalesce();
+    rows = merged.indices();
+    values = merged.values();
+  }
+  const at::Tensor all_rows = at::cat(all_gather(group, rows), 1);
+  const at::Tensor all_values = at::cat(all_gather(group, values));
+  gradient = unchecked_sparse(all_rows, all_values, parameter.sizes()).coalesce();
+}
+
+}  // namespace ddplaunch
