@@ -19,7 +19,8 @@ expect() {
 # Usage: build_here [CMAKE_OPTION...]
 build_here() {
   # shellcheck disable=SC2154
-  "$cmake" -B build --log-level=ERROR "${cmake_options[@]}" "$@"
+  "$cmake" -B build "${cmake_options[@]}" "$@" 2>&1 | tee configure.log
+  if grep --quiet 'CMake Warning' configure.log; then exit 1; fi
   "$cmake" --build build --parallel 2
 }
 
