@@ -12,13 +12,13 @@ set(archive ${CMAKE_CURRENT_BINARY_DIR}/kit.pyz)
 cmake_path(GET CMAKE_CXX_COMPILER PARENT_PATH compiler_dir)
 add_test(NAME Kit.pack COMMAND ${DDPLAUNCH_PEER_PYTHON} -B ${CMAKE_CURRENT_SOURCE_DIR}/pack.py
   ${PROJECT_BINARY_DIR} ${compiler_dir}/.. ${archive})
-set_tests_properties(Kit.pack PROPERTIES LABELS kit TIMEOUT 120 FIXTURES_SETUP packed_kit)
+set_tests_properties(Kit.pack PROPERTIES LABELS kit TIMEOUT 120 COST 100 FIXTURES_SETUP packed_kit)
 
 function(add_moved_kit_test stage)
   add_test(NAME Kit.moved.${stage} COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/moved_kit_test.sh
     ${archive} ${DDPLAUNCH_KIT_ENVIRONMENT} ${stage} ${ARGN})
   set_tests_properties(Kit.moved.${stage} PROPERTIES
-    LABELS kit TIMEOUT 600 SKIP_RETURN_CODE 77 FIXTURES_REQUIRED packed_kit)
+    LABELS kit TIMEOUT 600 COST 100 SKIP_RETURN_CODE 77 FIXTURES_REQUIRED packed_kit)
 endfunction()
 add_moved_kit_test(one)
 add_moved_kit_test(two)
