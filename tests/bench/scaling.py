@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from contenders import Contenders, alternate, loss_tolerance, print_head, print_row
-from steps import race
+from steps import TITLES, race
 
 # Fewer than usual, as a crowded step is several times as long.
 CROWDED_STEPS = {"mlp": 200, "wide": 8, "transformer": 10, "conv": 10}
@@ -29,7 +29,9 @@ def measure_crowding(contenders: Contenders, rounds: int) -> None:
     """Always on CPUs, as two ranks cannot share a GPU."""
     allowed = os.sched_getaffinity(0)
     os.sched_setaffinity(0, sorted(allowed)[:2])
-    print_head("On 2 cores", "Ranks", "Whole, ms", "Split", "Peer tuned or zero", "Never slower")
+    print_head(
+        "On 2 cores", "Ranks", "DDP, ms", "ZeRO-2", "Peer tuned or zero", "Times as fast, at least"
+    )
     for workload, steps in CROWDED_STEPS.items():
         for ranks in (4, 8):
             crowd = replace(contenders, ranks=ranks, device="cpu")
@@ -48,7 +50,7 @@ def measure_crowding(contenders: Contenders, rounds: int) -> None:
 
 def measure_size(contenders: Contenders, rounds: int) -> None:
     names = ["whole", "split", "sharded", "floor"]
-    print_head("Ten times the layers", *(name.capitalize() for name in names))
+    print_head("Ten times the layers", *(TITLES[name] for name in names))
     for workload in ("wide", "transformer"):
         small, large = (
             race(contenders, [workload, "--steps", "8", "--times", times], names, rounds)

@@ -19,7 +19,8 @@ from contenders import (
 )
 from peak_flops import share_of_peak
 
-# How many times as fast as the peer's best mode a step with split state is meant to be.
+TITLES = {"whole": "DDP", "split": "ZeRO-2", "sharded": "FSDP", "floor": "Floor"}
+# How many times as fast as the peer's best mode a step with ZeRO-2 is meant to be.
 GOALS = {"mlp": 2.5, "wide": 1.5, "transformer": 1.25, "conv": 1.05}
 
 
@@ -87,7 +88,7 @@ def print_figures(
 ) -> None:
     modes = [*OWN_MODES, *PEER_MODES, "floor"]
     modes = [mode for mode in modes if any(mode in one.results for one in races.values())]
-    print_head(title, *(f"Peer {m}" if m in PEER_MODES else m.capitalize() for m in modes))
+    print_head(title, *(TITLES.get(mode, f"Peer {mode}") for mode in modes))
     for name, one in races.items():
         print_row(name, *(cell(name, one, m) if m in one.results else "-" for m in modes))
 
@@ -109,7 +110,7 @@ def print_races(races: Mapping[str, Race], ranks: int, gpu: str | None) -> None:
 
         print_figures(f"Share of the bfloat16 peak of {gpu}", real_size, share)
 
-    print_head("Times as fast", "The peer's best", "Whole", "Split", "Sharded against FSDP2")
+    print_head("Times as fast", "The peer's best", "DDP", "ZeRO-2", "FSDP against FSDP2")
     for name, one in races.items():
         if one.results.keys() & PEER_MODES:
             best = one.best_peer()
@@ -123,7 +124,7 @@ def measure_steps(
     modes = modes_on(contenders.device)
     races = {workload: race(contenders, [workload], modes, rounds) for workload in workloads}
     print_races(races, contenders.ranks, gpu)
-    print_head("Checks", "Largest loss gap", "Split, in floors", "Split's goal")
+    print_head("Checks", "Largest loss gap", "ZeRO-2, in floors", "ZeRO-2's goal")
     for name, one in races.items():
         print_row(
             name,
