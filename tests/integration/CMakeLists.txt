@@ -69,7 +69,7 @@ ddplaunch_add_trainer(on_every_rank
   on_every_rank/checkpoints_test.cpp
   on_every_rank/collectives_test.cpp
   on_every_rank/context_test.cpp
-  on_every_rank/divided_test.cpp
+  on_every_rank/modes_test.cpp
   on_every_rank/gradients_test.cpp
   on_every_rank/graphs_test.cpp
   on_every_rank/loader_test.cpp
@@ -81,7 +81,7 @@ ddplaunch_add_trainer(on_every_rank
   on_every_rank/scatter_test.cpp
   on_every_rank/sequences_test.cpp
   on_every_rank/sharded_test.cpp
-  on_every_rank/stored_pieces_test.cpp
+  on_every_rank/stored_shards_test.cpp
   on_every_rank/sync_batch_norm_test.cpp
   on_every_rank/weights_test.cpp)
 ddplaunch_batch_size(on_every_rank 9)
@@ -109,8 +109,8 @@ run_on_ranks(Optimizers shm 1)
 run_on_ranks(Checkpoints shm 1 3)
 run_on_ranks(Checkpoints gloo 2)
 run_on_ranks(Weights shm 1)
-run_on_ranks(Divided shm 1)
-run_on_ranks(Divided "shm;gloo" 2 3 4)
+run_on_ranks(Modes shm 1)
+run_on_ranks(Modes "shm;gloo" 2 3 4)
 run_on_ranks(Sharded "shm;gloo" 3)
 run_on_ranks(Precision shm 1 3)
 run_on_ranks(Precision gloo 2)
@@ -122,11 +122,11 @@ function(label_runs label)
   list(TRANSFORM ARGN APPEND _ranks)
   set_property(TEST ${ARGN} APPEND PROPERTY LABELS ${label})
 endfunction()
-label_runs(quick Checkpoints.shm.1 Collectives.shm.2 Context.shm.3 Divided.shm.2 Gradients.shm.2
+label_runs(quick Checkpoints.shm.1 Collectives.shm.2 Context.shm.3 Modes.shm.2 Gradients.shm.2
   Gradients.gloo.2 Graphs.shm.2 Loader.shm.2 Models.shm.2 Optimizers.shm.1 Precision.shm.3
   Scatter.shm.3 Sequences.shm.3 Sharded.shm.3 SyncBatchNorm.shm.3 Weights.shm.1)
 # These lean on LibTorch's arithmetic and on its private interfaces, which differ by version.
-label_runs(libtorch Divided.shm.3 Divided.gloo.2 Gradients.shm.1 Gradients.shm.2 Gradients.shm.3
+label_runs(libtorch Modes.shm.3 Modes.gloo.2 Gradients.shm.1 Gradients.shm.2 Gradients.shm.3
   Gradients.gloo.1 Gradients.gloo.2 Gradients.gloo.3 Optimizers.shm.1 Precision.gloo.2
   Sequences.shm.3 Sharded.shm.3 Sharded.gloo.3 SyncBatchNorm.shm.3 Weights.shm.1)
 
@@ -140,7 +140,7 @@ function(run_on_simulated_devices suite devices)
     "RIG_DEVICES=libsim_devices.so;LD_LIBRARY_PATH=$<TARGET_FILE_DIR:sim_devices>")
 endfunction()
 foreach(suite Placement Checkpoints Collectives Context Gradients Graphs Loader Models Scatter Weights
-    Divided Sharded SyncBatchNorm)
+    Modes Sharded SyncBatchNorm)
   run_on_simulated_devices(${suite} 0-2)
 endforeach()
 run_on_simulated_devices(Spread 0,2)

@@ -10,7 +10,7 @@ TEST(Blocks, AModelBuiltBlockByBlockIsNeverWholeOnTheHost) {
   const auto result = launch(scenario(4, {"build_block_by_block"}));
   const std::string label = "blocks held: ";
   ASSERT_THAT(result.output, testing::HasSubstr(label));
-  // Its own pieces make 4, and the block that is being cut up is there with a copy.
+  // Its own shards make 4, and the block that is being cut up is there with a copy.
   EXPECT_LT(std::stod(result.output.substr(result.output.find(label) + label.size())), 8);
 }
 

@@ -55,7 +55,7 @@ TEST(Resume, SoItDoesOverGloo) {
 
 TEST(Resume, InAnotherModeAtAnotherSizeTrainingGoesOnAlike) {
   const auto last_line = [](const ScratchDir& dir, int ranks, const char* mode, const char* steps) {
-    const auto result = launch(scenario(ranks, {"divided_training", dir.path(), mode, steps}));
+    const auto result = launch(scenario(ranks, {"sharded_training", dir.path(), mode, steps}));
     EXPECT_EQ(result.code, 0) << result.output;
     return result.output.substr(result.output.find("output "), 30);
   };
@@ -142,7 +142,7 @@ TEST(Resume, TheFirstFormatStillOpens) {
 TEST(Resume, TheSecondFormatStillOpens) {
   const char* fixture = DDPLAUNCH_SOURCE_DIR "/tests/fixtures/checkpoint-v2";
   for (const auto& [ranks, mode] : {std::pair(1, "whole"), {2, "both"}}) {
-    expect_ending(launch(scenario(ranks, {"divided_training", fixture, mode, "3", "read"})), 0,
+    expect_ending(launch(scenario(ranks, {"sharded_training", fixture, mode, "3", "read"})), 0,
                   {"after step 2", "output 7.58204092 scale 131072.00000000"});
   }
 }

@@ -80,7 +80,7 @@ TEST(StandIn, SavingAndRestoringTouchOnlyEachRanksOwnGpu) {
 TEST(StandIn, SplitStateAndShardedBlocksTouchOnlyEachRanksOwnGpu) {
   const ScratchDir dir;
   const auto result =
-      Rig::stand_in().launch(scenario(3, {"train_divided", dir.path()}, {"--devices", "3,1,2"}));
+      Rig::stand_in().launch(scenario(3, {"train_sharded", dir.path()}, {"--devices", "3,1,2"}));
   EXPECT_EQ(result.code, 0) << result.output;
   EXPECT_THAT(contexts(result), UnorderedElementsAre("0:3", "1:1", "2:2")) << result.output;
 }

@@ -9,7 +9,7 @@ from functools import partial
 from jobs import Figures, Jobs, Suite, require
 from target import Target
 
-# The suites of on_every_rank, with the least proven first. Divided is last as it is the longest.
+# The suites of on_every_rank, with the least proven first. Modes is last as it is the longest.
 RANK_SUITES = (
     "Checkpoints",
     "Weights",
@@ -25,7 +25,7 @@ RANK_SUITES = (
     "Scatter",
     "SyncBatchNorm",
     "Sharded",
-    "Divided",
+    "Modes",
 )
 
 

@@ -13,6 +13,9 @@
 namespace ddplaunch::detail {
 namespace {
 
+using proto::Series;
+using Scope = Tracked::Scope;
+
 constexpr const char* kBestIsMaxKey = "ddplaunch/best_is_max";
 
 // If all values are equal, return that value: a sum would round it.
@@ -20,13 +23,6 @@ double mean_of_ranks(const ProcessGroup& group, double value) {
   const at::Tensor all = at::stack(all_gather(group, tensor_of_number(value)));
   return (all.eq(all[0]).all().item<bool>() ? all[0] : all.mean()).item<double>();
 }
-
-}  // namespace
-
-using proto::Series;
-using Scope = Tracked::Scope;
-
-namespace {
 
 // Collective.
 CheckpointOptions checked(const ProcessGroup& group, const std::filesystem::path& directory,

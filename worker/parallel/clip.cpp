@@ -1,8 +1,8 @@
 #include <cmath>
-#include <map>
 #include <unordered_set>
 
 #include "worker/comm/collectives.h"
+#include "worker/comm/tensor_groups.h"
 #include "worker/device/device.h"
 #include "worker/parallel/data_parallel.h"
 
@@ -31,23 +31,15 @@ Gradients distinct_gradients(ParameterRegistry& registry, const Tensors& paramet
   return gradients;
 }
 
-// A foreach kernel handles its tensors in one launch only if they have one device and dtype.
-std::map<std::pair<c10::DeviceIndex, at::ScalarType>, Tensors> by_kind(const Tensors& tensors) {
-  std::map<std::pair<c10::DeviceIndex, at::ScalarType>, Tensors> kinds;
-  for (const at::Tensor& tensor : tensors) {
-    kinds[{tensor.device().index(), tensor.scalar_type()}].push_back(tensor);
-  }
-  return kinds;
-}
-
 double joint_norm(Tensors gradients) {
   if (gradients.empty()) return 0;
   for (at::Tensor& gradient : gradients) {
     if (gradient.is_sparse()) gradient = gradient.coalesce().values();
   }
   Tensors norms;
-  for (const auto& [kind, tensors] : by_kind(gradients)) {
-    const at::ScalarType precise = at::promote_types(kind.second, at::kFloat);
+  for (const Indices& indices : group_by(gradients, dtype_and_device)) {
+    const Tensors tensors = select(gradients, indices);
+    const at::ScalarType precise = at::promote_types(tensors[0].scalar_type(), at::kFloat);
     norms.push_back(at::stack(kForeachNorm(tensors, 2, precise)).to(gradients[0].device()));
   }
   const at::Tensor all = norms.size() == 1 ? norms[0] : at::cat(norms);
@@ -88,7 +80,9 @@ double clip_grad_norm(const ProcessGroup& group, ParameterRegistry& registry,
   const at::NoGradGuard no_grad;
   const BypassShardGuards all_are_scaled_alike;
   gradients.full.insert(gradients.full.end(), gradients.shards.begin(), gradients.shards.end());
-  for (const auto& [kind, tensors] : by_kind(gradients.full)) kForeachMul(tensors, scale);
+  for (const Indices& indices : group_by(gradients.full, dtype_and_device)) {
+    kForeachMul(select(gradients.full, indices), scale);
+  }
   return norm;
 }
 

@@ -4,7 +4,7 @@
 
 #include <thread>
 
-#include "tests/integration/on_every_rank/divided_twins.h"
+#include "tests/integration/on_every_rank/mode_twins.h"
 #include "tests/integration/on_every_rank/shared_dir.h"
 #include "tests/support/device_counts.h"
 #include "tests/support/sim/ledger.h"
@@ -140,8 +140,8 @@ TEST_F(Placement, OfShardedBlocksOnlyTheShardIsPlacedSavedOrLoaded) {
   EXPECT_EQ(added(&sim::Ledger::peak_bytes), 0);
   ctx().replicate(net);
   std::int64_t shard_bytes = 0;
-  for (const auto& piece : net->parameters()) {
-    shard_bytes += static_cast<std::int64_t>(piece.nbytes());
+  for (const auto& shard : net->parameters()) {
+    shard_bytes += static_cast<std::int64_t>(shard.nbytes());
   }
   EXPECT_EQ(ctx().sum(shard_bytes), 16 * kBlockBytes);
   EXPECT_EQ(added(&sim::Ledger::uploaded_bytes), shard_bytes);

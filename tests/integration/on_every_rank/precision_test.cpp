@@ -1,6 +1,6 @@
 // Autocast, loss scaling and the exchange in bfloat16.
 
-#include "tests/integration/on_every_rank/divided_twins.h"
+#include "tests/integration/on_every_rank/mode_twins.h"
 #include "tests/integration/on_every_rank/shared_dir.h"
 #include "tests/support/error_from.h"
 
@@ -49,7 +49,7 @@ TEST(PrecisionScope, ForwardSeesEachStepsWeights) {
 
 TEST_P(Precision, AutocastFollowsOneProcess) {
   for (const auto& [dtype, tolerance] : {std::pair(torch::kBFloat16, 2e-2), {torch::kHalf, 2e-3}}) {
-    DividedTwins twins(GetParam(), three_blocks, {}, torch::kFloat);
+    ModeTwins twins(GetParam(), three_blocks, {}, torch::kFloat);
     const auto casts = ctx().autocast(dtype);
     EXPECT_EQ(twins.net->forward(twins.batch(2)).scalar_type(), dtype);
     twins.expect_to_follow(tolerance);
@@ -57,7 +57,7 @@ TEST_P(Precision, AutocastFollowsOneProcess) {
 }
 
 TEST_P(Precision, TheScaleIsOffAgainInEveryGradient) {
-  DividedTwins twins(GetParam());
+  ModeTwins twins(GetParam());
   auto scaler = ctx().loss_scaler({.initial_scale = 1000});
   const auto all = twins.batch(14);
   for (const int half : {0, 1}) {
@@ -76,7 +76,7 @@ TEST_P(Precision, TheScaleIsOffAgainInEveryGradient) {
 }
 
 TEST_P(Precision, ScalingSavesGradientsThatHalfWouldLose) {
-  DividedTwins twins(GetParam(), three_blocks, {}, torch::kFloat);
+  ModeTwins twins(GetParam(), three_blocks, {}, torch::kFloat);
   const auto all = twins.batch(12);
   (1e-8 * mean_loss(twins.alone->forward(all))).backward();
   const double exact = torch::nn::utils::clip_grad_norm_(twins.alone->parameters(), 1);
@@ -89,12 +89,12 @@ TEST_P(Precision, ScalingSavesGradientsThatHalfWouldLose) {
   }
 }
 
-TEST_P(Precision, AllRanksSkipWhenOnePieceOverflows) {
-  DividedTwins twins(GetParam());
+TEST_P(Precision, AllRanksSkipWhenOneShardOverflows) {
+  ModeTwins twins(GetParam());
   ddplaunch::SGD own(twins.net->parameters(), 0.1);
   torch::optim::SGD plain(twins.alone->parameters(), 0.1);
   auto scaler = ctx().loss_scaler({.initial_scale = 8, .growth_steps = 2});
-  // Only rank 0 has a piece of it.
+  // Only rank 0 has a shard of it.
   const auto gain = twins.net->named_parameters()["2.gain"];
   for (const auto& [overflows, scale] : {std::pair(false, 8), {true, 4}, {false, 4}, {false, 8}}) {
     twins.zero_grad(/*set_to_none=*/false);
@@ -141,7 +141,7 @@ TEST(PrecisionScaler, ComesBackFromACheckpointAndGivesUpOnNaN) {
 }
 
 TEST_P(Precision, AnExchangeInBFloat16RoundsToIt) {
-  DividedTwins(GetParam(), three_blocks, {.exchange_bfloat16 = true}, torch::kFloat)
+  ModeTwins(GetParam(), three_blocks, {.exchange_bfloat16 = true}, torch::kFloat)
       .expect_to_follow(5e-3);
 
   const auto build = [](Mode mode) {
@@ -151,7 +151,7 @@ TEST_P(Precision, AnExchangeInBFloat16RoundsToIt) {
     add_block(net, mode, layer);
     return net;
   };
-  DividedTwins twins(GetParam(), build, {.exchange_bfloat16 = true}, torch::kFloat);
+  ModeTwins twins(GetParam(), build, {.exchange_bfloat16 = true}, torch::kFloat);
   const auto input = twins.batch(1);
   ctx().backward(twins.net->forward(input).sum(), {.weight = ctx().is_main() ? 1 : 0});
   twins.alone->forward(input.to(torch::kBFloat16).to(torch::kFloat)).sum().backward();

@@ -1,6 +1,6 @@
 // Attention and RNNs, for which a GPU has kernels of its own with rules of their own.
 
-#include "tests/integration/on_every_rank/divided_twins.h"
+#include "tests/integration/on_every_rank/mode_twins.h"
 
 namespace {
 
@@ -31,7 +31,7 @@ nn::Sequential attention(Mode mode) {
 
 TEST_P(Sequences, SixteenBitAttentionTakesEmptySlices) {
   for (const auto dtype : {torch::kBFloat16, torch::kHalf}) {
-    DividedTwins twins(GetParam(), attention, {}, torch::kFloat);
+    ModeTwins twins(GetParam(), attention, {}, torch::kFloat);
     const auto casts = ctx().autocast(dtype);
     // A lone rank never gets an empty slice of a batch, so here every rank has one.
     ctx().backward(twins.net->forward(twins.batch(0)).sum(), {.weight = 0, .sync = false});
@@ -76,13 +76,11 @@ nn::Sequential recurrent(Mode mode) {
   return net;
 }
 
-TEST_P(Sequences, AnRnnFollowsOneProcess) {
-  DividedTwins(GetParam(), recurrent).expect_to_follow();
-}
+TEST_P(Sequences, AnRnnFollowsOneProcess) { ModeTwins(GetParam(), recurrent).expect_to_follow(); }
 
 TEST(SequencesFlattened, AnRnnMayMoveItsWeightsAfterReplicate) {
   for (const Mode mode : {Mode::kWhole, Mode::kSplit}) {
-    DividedTwins twins(mode, recurrent);
+    ModeTwins twins(mode, recurrent);
     ddplaunch::AdamW own(twins.net->parameters(), 0.01);
     torch::optim::AdamW plain(twins.alone->parameters(), 0.01);
     auto& layer = twins.net->at<RecurrentImpl>(0);

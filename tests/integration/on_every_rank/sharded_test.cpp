@@ -1,6 +1,6 @@
 // What is particular to Sharded: the blocks that it can hold, and those that it refuses.
 
-#include "tests/integration/on_every_rank/divided_twins.h"
+#include "tests/integration/on_every_rank/mode_twins.h"
 #include "tests/support/error_from.h"
 
 namespace {
@@ -9,21 +9,21 @@ using ddplaunch::Sharded;
 using testing::AllOf;
 using testing::HasSubstr;
 
-TEST(Sharded, KeepsAPieceOfRankZerosWeights) {
+TEST(Sharded, KeepsAShardOfRankZerosWeights) {
   const torch::nn::Linear block(5, 7);
   const auto mains = block->weight.detach().clone();
   ctx().broadcast(mains);
   Sharded sharded(ctx(), block);
-  const auto piece = sharded->named_parameters()["weight"];
-  EXPECT_LE(piece.storage().nbytes(), 4 * (35 / ctx().world_size() + 1));
-  EXPECT_TRUE(joined(piece, mains).equal(mains));
+  const auto shard = sharded->named_parameters()["weight"];
+  EXPECT_LE(shard.storage().nbytes(), 4 * (35 / ctx().world_size() + 1));
+  EXPECT_TRUE(joined(shard, mains).equal(mains));
   EXPECT_EQ(block->weight.storage().nbytes(), 0);
   sharded(torch::ones({2, 5}));
   EXPECT_EQ(block->weight.storage().nbytes(), 0);
 }
 
 TEST(Sharded, BlocksInAnyOrderTwiceAndWithEvaluationBetween) {
-  DividedTwins twins(Mode::kSharded);
+  ModeTwins twins(Mode::kSharded);
   const auto run = [](torch::nn::Sequential& net, torch::Tensor x, const std::vector<int>& order) {
     for (const int layer : order) x = (net->begin() + layer)->forward(x);
     return x;
@@ -54,7 +54,7 @@ TEST(Sharded, BlocksInAnyOrderTwiceAndWithEvaluationBetween) {
 }
 
 TEST(Sharded, TwoGraphsAtOnceAndOneTwice) {
-  DividedTwins twins(Mode::kSharded);
+  ModeTwins twins(Mode::kSharded);
   const auto first = twins.batch(8);
   const auto second = twins.batch(9);
   const auto kept = mean_loss(twins.net->forward(own_rows(first)));

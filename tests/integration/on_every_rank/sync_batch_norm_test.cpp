@@ -1,6 +1,6 @@
 // SyncBatchNorm, against BatchNorm in one process with the whole batch.
 
-#include "tests/integration/on_every_rank/divided_twins.h"
+#include "tests/integration/on_every_rank/mode_twins.h"
 #include "tests/support/error_from.h"
 
 namespace {
@@ -10,8 +10,8 @@ using torch::nn::BatchNormOptions;
 class SyncBatchNorm : public testing::TestWithParam<Mode> {
  protected:
   // The twin that is alone is built second, and gets LibTorch's layers.
-  static DividedTwins make_twins(const BatchNormOptions& options = 3,
-                                 torch::Dtype dtype = torch::kDouble) {
+  static ModeTwins make_twins(const BatchNormOptions& options = 3,
+                              torch::Dtype dtype = torch::kDouble) {
     const auto build = [options, built = 0](Mode mode) mutable {
       namespace nn = torch::nn;
       const bool is_alone = built++ > 0;
@@ -28,11 +28,11 @@ class SyncBatchNorm : public testing::TestWithParam<Mode> {
       add_block(net, mode, block);
       return net;
     };
-    return DividedTwins(GetParam(), build,
-                        {.buffers = ddplaunch::Buffers::kLocal, .bucket_bytes = 1}, dtype);
+    return ModeTwins(GetParam(), build, {.buffers = ddplaunch::Buffers::kLocal, .bucket_bytes = 1},
+                     dtype);
   }
 
-  static void expect_same_buffers(const DividedTwins& twins) {
+  static void expect_same_buffers(const ModeTwins& twins) {
     const auto expected = twins.alone->named_buffers();
     EXPECT_EQ(twins.net->named_buffers().keys(), expected.keys());
     for (const auto& buffer : twins.net->named_buffers()) {
@@ -47,7 +47,7 @@ TEST_P(SyncBatchNorm, EvenUnevenAndEmptySlicesWithEachOption) {
   for (const auto& options :
        {BatchNormOptions(3), BatchNormOptions(3).affine(false).eps(0.1).momentum(std::nullopt),
         BatchNormOptions(3).track_running_stats(false)}) {
-    DividedTwins twins = make_twins(options);
+    ModeTwins twins = make_twins(options);
     twins.expect_to_follow(1e-9);
     expect_same_buffers(twins);
     twins.net->eval();
@@ -58,7 +58,7 @@ TEST_P(SyncBatchNorm, EvenUnevenAndEmptySlicesWithEachOption) {
 }
 
 TEST_P(SyncBatchNorm, AccumulatesUnequalMicroBatches) {
-  DividedTwins twins = make_twins();
+  ModeTwins twins = make_twins();
   for (const std::int64_t rows : {2, 9, 5}) {
     const auto all = twins.batch(rows);
     twins.replicated_backward(all, /*sync=*/rows == 5);
@@ -68,7 +68,7 @@ TEST_P(SyncBatchNorm, AccumulatesUnequalMicroBatches) {
 }
 
 TEST_P(SyncBatchNorm, SamplesWithNoLossStillCountInTheStatistics) {
-  DividedTwins twins = make_twins();
+  ModeTwins twins = make_twins();
   const auto all = twins.batch(12);
   const std::int64_t labelled = ctx().is_main() ? 2 : 0;
   ctx().backward(mean_loss(twins.net->forward(own_rows(all)).narrow(0, 0, labelled)),
@@ -78,7 +78,7 @@ TEST_P(SyncBatchNorm, SamplesWithNoLossStillCountInTheStatistics) {
 }
 
 TEST_P(SyncBatchNorm, AStepWithNoSampleChangesNothing) {
-  DividedTwins twins = make_twins();
+  ModeTwins twins = make_twins();
   twins.replicated_backward(twins.batch(0));
   expect_same_buffers(twins);
 }

@@ -70,7 +70,7 @@ SCENARIO(train_on_device) {
   return 0;
 }
 
-SCENARIO(train_divided) {
+SCENARIO(train_sharded) {
   Scaled net;
   ddplaunch::Sharded lower(ctx, std::make_shared<Scaled>());
   ddplaunch::Sharded upper(ctx, std::make_shared<Scaled>());

@@ -82,7 +82,7 @@ SCENARIO(every_kind_of_state) {
 // Arguments: a directory, a mode, the step to stop after, and "read" to leave the directory alone.
 // What it prints does not depend on the mode or on the ranks. It made tests/fixtures/checkpoint-v2,
 // at three ranks, in mode `both`, in two steps.
-SCENARIO(divided_training) {
+SCENARIO(sharded_training) {
   const std::string& mode = ctx.args().at(2);
   const bool only_reads = ctx.args().size() > 4;
   ctx.seed(only_reads ? 1 : 0);

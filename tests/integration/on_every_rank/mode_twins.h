@@ -55,20 +55,20 @@ struct Joined {
   bool has_same_bits_on_all_ranks;
 };
 
-// Collective. The values of parameters or gradients, which may be in pieces. All go in one gather,
+// Collective. The values of parameters or gradients, which may be shards. All go in one gather,
 // since each small collective costs milliseconds on crowded cores or on a shared GPU.
 inline std::vector<Joined> join_each(const std::vector<torch::Tensor>& own,
                                      const std::vector<torch::Tensor>& like) {
   std::vector<torch::Tensor> bytes;
   std::vector<std::int64_t> lengths;
-  std::vector<std::int64_t> is_piece;
+  std::vector<std::int64_t> is_shard;
   for (std::size_t index = 0; index < own.size(); ++index) {
     bytes.push_back(own[index].detach().clone().cpu().contiguous().flatten().view(torch::kByte));
     lengths.push_back(bytes.back().numel());
-    is_piece.push_back(own[index].sizes() != like[index].sizes() ? 1 : 0);
+    is_shard.push_back(own[index].sizes() != like[index].sizes() ? 1 : 0);
   }
   const auto tables = torch::stack(
-      ctx().all_gather(torch::stack({torch::tensor(lengths), torch::tensor(is_piece)})));
+      ctx().all_gather(torch::stack({torch::tensor(lengths), torch::tensor(is_shard)})));
   std::vector<std::vector<torch::Tensor>> parts(own.size());
   std::int64_t rank = 0;
   for (const auto& of_rank : ctx().all_gather(torch::cat(bytes))) {
@@ -94,12 +94,12 @@ inline torch::Tensor joined(const torch::Tensor& own, const torch::Tensor& like)
 
 // A model in some mode, and a plain copy that plays the one process that sees every batch whole.
 // In double, so that a small mistake cannot pass for rounding.
-struct DividedTwins {
+struct ModeTwins {
   using Build = std::function<torch::nn::Sequential(Mode)>;
 
-  explicit DividedTwins(Mode mode, const Build& build = three_blocks,
-                        ddplaunch::ReplicaOptions options = {},
-                        torch::Dtype its_dtype = torch::kDouble)
+  explicit ModeTwins(Mode mode, const Build& build = three_blocks,
+                     ddplaunch::ReplicaOptions options = {},
+                     torch::Dtype its_dtype = torch::kDouble)
       : net(build(mode)), alone(build(Mode::kWhole)), dtype(its_dtype) {
     net->to(dtype);
     alone->to(ctx().device(), dtype);

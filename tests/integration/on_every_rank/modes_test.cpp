@@ -1,35 +1,35 @@
 // Split state and sharded blocks, against one process with the whole batch.
 
-#include "tests/integration/on_every_rank/divided_twins.h"
+#include "tests/integration/on_every_rank/mode_twins.h"
 #include "tests/support/error_from.h"
 
 namespace {
 
 using testing::HasSubstr;
 
-class Divided : public testing::TestWithParam<Mode> {};
-INSTANTIATE_TEST_SUITE_P(, Divided, testing::Values(Mode::kSplit, Mode::kSharded, Mode::kBoth),
+class Modes : public testing::TestWithParam<Mode> {};
+INSTANTIATE_TEST_SUITE_P(, Modes, testing::Values(Mode::kSplit, Mode::kSharded, Mode::kBoth),
                          name_of_mode);
 
-TEST_P(Divided, EvenUnevenAndEmptySlices) {
-  DividedTwins(GetParam()).expect_to_follow();
-  DividedTwins(GetParam(), three_blocks, {.bucket_bytes = 1}).expect_to_follow();
-  DividedTwins(GetParam(), three_blocks, {}, torch::kFloat).expect_to_follow(1e-5);
+TEST_P(Modes, EvenUnevenAndEmptySlices) {
+  ModeTwins(GetParam()).expect_to_follow();
+  ModeTwins(GetParam(), three_blocks, {.bucket_bytes = 1}).expect_to_follow();
+  ModeTwins(GetParam(), three_blocks, {}, torch::kFloat).expect_to_follow(1e-5);
 }
 
-TEST_P(Divided, WeightsThatTakeManyRoundsOfSharedMemory) {
+TEST_P(Modes, WeightsThatTakeManyRoundsOfSharedMemory) {
   const auto build = [](Mode mode) {
     torch::nn::Sequential net(torch::nn::Linear(5, 331));
     add_block(net, mode, torch::nn::Linear(331, 337));
     return net;
   };
-  DividedTwins(GetParam(), build).expect_to_follow();
+  ModeTwins(GetParam(), build).expect_to_follow();
 }
 
-TEST_P(Divided, EachOptimizerWithItsOptions) {
+TEST_P(Modes, EachOptimizerWithItsOptions) {
   namespace optim = torch::optim;
   const auto expect_to_match = [&]<class Own, class Stock>(const auto& options) {
-    DividedTwins twins(GetParam());
+    ModeTwins twins(GetParam());
     Own own(twins.net->parameters(), options);
     Stock stock(twins.alone->parameters(), options);
     twins.train(own, stock);
@@ -42,14 +42,14 @@ TEST_P(Divided, EachOptimizerWithItsOptions) {
       optim::SGDOptions(0.01).momentum(0.9).nesterov(true).weight_decay(0.1));
 }
 
-TEST_P(Divided, TheOptimizersStateIsOneRanksShare) {
+TEST_P(Modes, TheOptimizersStateIsOneRanksShare) {
   const auto build = [](Mode mode) {
     torch::nn::Sequential net;
     add_block(net, mode, torch::nn::Linear(5, 101));
     add_block(net, mode, torch::nn::Linear(101, 1));  // One row, which is cut too.
     return net;
   };
-  DividedTwins twins(GetParam(), build);
+  ModeTwins twins(GetParam(), build);
   ddplaunch::AdamW optimizer(twins.net->parameters());
   twins.backward(9);
   optimizer.step();
@@ -63,8 +63,8 @@ TEST_P(Divided, TheOptimizersStateIsOneRanksShare) {
   EXPECT_NEAR(bytes * ctx().world_size() / whole, 1, 0.05);
 }
 
-TEST_P(Divided, GroupsAndASchedule) {
-  DividedTwins twins(GetParam());
+TEST_P(Modes, GroupsAndASchedule) {
+  ModeTwins twins(GetParam());
   const auto groups_of = [](const torch::nn::Sequential& net) {
     const auto all = net->parameters();
     std::vector<torch::optim::OptimizerParamGroup> groups;
@@ -86,8 +86,8 @@ TEST_P(Divided, GroupsAndASchedule) {
   twins.expect_same_weights(1e-7);
 }
 
-TEST_P(Divided, AccumulationAddsToWhatIsThere) {
-  DividedTwins twins(GetParam());
+TEST_P(Modes, AccumulationAddsToWhatIsThere) {
+  ModeTwins twins(GetParam());
   for (const auto& sizes : std::vector<std::vector<std::int64_t>>{{7, 3, 5}, {1, 8}, {9, 1}, {4}}) {
     std::vector<torch::Tensor> batches;
     for (const std::int64_t rows : sizes) {
@@ -99,8 +99,8 @@ TEST_P(Divided, AccumulationAddsToWhatIsThere) {
   }
 }
 
-TEST_P(Divided, ZeroGradDiscardsWhatWasAccumulatedAndAStepOnItThrows) {
-  DividedTwins twins(GetParam());
+TEST_P(Modes, ZeroGradDiscardsWhatWasAccumulatedAndAStepOnItThrows) {
+  ModeTwins twins(GetParam());
   for (const bool set_to_none : {true, false}) {
     twins.backward(6);
     twins.replicated_backward(twins.batch(8), /*sync=*/false);
@@ -112,16 +112,16 @@ TEST_P(Divided, ZeroGradDiscardsWhatWasAccumulatedAndAStepOnItThrows) {
   }
 }
 
-TEST_P(Divided, NoRankHasASample) {
-  DividedTwins twins(GetParam());
+TEST_P(Modes, NoRankHasASample) {
+  ModeTwins twins(GetParam());
   twins.replicated_backward(twins.batch(0), /*sync=*/false);
   twins.replicated_backward(twins.batch(0));
   EXPECT_EQ(ctx().clip_grad_norm(twins.net->parameters(), 1), 0);
   twins.expect_to_follow();
 }
 
-TEST_P(Divided, FreezingAndThawing) {
-  DividedTwins twins(GetParam());
+TEST_P(Modes, FreezingAndThawing) {
+  ModeTwins twins(GetParam());
   for (const std::string frozen : {"2.", "1.up.", "0.", "none"}) {
     for (const auto& net : {twins.net, twins.alone}) {
       for (const auto& parameter : net->named_parameters()) {
@@ -132,8 +132,8 @@ TEST_P(Divided, FreezingAndThawing) {
   }
 }
 
-TEST_P(Divided, ClippingTakesTheNormOfTheWhole) {
-  DividedTwins twins(GetParam());
+TEST_P(Modes, ClippingTakesTheNormOfTheWhole) {
+  ModeTwins twins(GetParam());
   for (const double max : {0.01, 100.0}) {
     twins.zero_grad();
     twins.backward(7);
@@ -143,8 +143,8 @@ TEST_P(Divided, ClippingTakesTheNormOfTheWhole) {
   }
 }
 
-TEST_P(Divided, LibTorchsClippingIsRightOrAnError) {
-  DividedTwins twins(GetParam());
+TEST_P(Modes, LibTorchsClippingIsRightOrAnError) {
+  ModeTwins twins(GetParam());
   twins.backward(7);
   EXPECT_THAT(
       error_from([&] { torch::nn::utils::clip_grad_norm_(twins.net->parameters(), 1); }),
@@ -154,10 +154,10 @@ TEST_P(Divided, LibTorchsClippingIsRightOrAnError) {
   twins.expect_same_gradients();
 }
 
-TEST_P(Divided, StockOptimizersAreRightOrAnError) {
+TEST_P(Modes, StockOptimizersAreRightOrAnError) {
   namespace optim = torch::optim;
   const auto try_out = [&]<class Stock>(const auto& options) {
-    DividedTwins twins(GetParam());
+    ModeTwins twins(GetParam());
     Stock own(twins.net->parameters(), options);
     Stock plain(twins.alone->parameters(), options);
     if (GetParam() == Mode::kSharded) {
@@ -175,7 +175,7 @@ TEST_P(Divided, StockOptimizersAreRightOrAnError) {
   try_out.operator()<optim::RMSprop>(optim::RMSpropOptions(0.01).centered(true));
   try_out.operator()<optim::Adagrad>(optim::AdagradOptions(0.01));
 
-  DividedTwins twins(GetParam());
+  ModeTwins twins(GetParam());
   twins.backward(7);
   optim::LBFGS needs_dot_products(twins.net->parameters());
   EXPECT_THAT(error_from([&] { needs_dot_products.step([] { return torch::ones({}); }); }),
@@ -195,13 +195,13 @@ struct RoutedImpl : torch::nn::Module {
 };
 TORCH_MODULE(Routed);
 
-TEST_P(Divided, EachRankMayUseOtherParameters) {
+TEST_P(Modes, EachRankMayUseOtherParameters) {
   const auto build = [](Mode mode) {
     torch::nn::Sequential net;
     add_block(net, mode, Routed());
     return net;
   };
-  DividedTwins twins(GetParam(), build, {.find_unused = true});
+  ModeTwins twins(GetParam(), build, {.find_unused = true});
   for (const bool any_is_large : {true, false}) {
     twins.zero_grad();
     const auto all = twins.batch(16);
@@ -213,7 +213,7 @@ TEST_P(Divided, EachRankMayUseOtherParameters) {
   }
 }
 
-TEST_P(Divided, ALayoutThatIsNotRowMajorAndATiedWeight) {
+TEST_P(Modes, ALayoutThatIsNotRowMajorAndATiedWeight) {
   const auto build = [](Mode mode) {
     torch::nn::Linear transposed(5, 5);
     transposed->weight.set_data(transposed->weight.t().contiguous().t());
@@ -221,21 +221,21 @@ TEST_P(Divided, ALayoutThatIsNotRowMajorAndATiedWeight) {
     add_block(net, mode, Nested(transposed, torch::nn::Tanh(), transposed));
     return net;
   };
-  DividedTwins twins(GetParam(), build);
+  ModeTwins twins(GetParam(), build);
   ddplaunch::AdamW own(twins.net->parameters(), 0.01);
   torch::optim::AdamW stock(twins.alone->parameters(), 0.01);
   twins.train(own, stock);
   twins.expect_same_weights(1e-7);
 }
 
-TEST_P(Divided, OnlyOneOfTwoReplicasLearnsAsInAGan) {
-  DividedTwins critic(GetParam());
-  DividedTwins maker(GetParam(), [](Mode mode) {
+TEST_P(Modes, OnlyOneOfTwoReplicasLearnsAsInAGan) {
+  ModeTwins critic(GetParam());
+  ModeTwins maker(GetParam(), [](Mode mode) {
     torch::nn::Sequential net;
     add_block(net, mode, torch::nn::Linear(5, 5));
     return net;
   });
-  for (DividedTwins* learner : {&maker, &critic, &maker}) {
+  for (ModeTwins* learner : {&maker, &critic, &maker}) {
     maker.zero_grad();
     critic.zero_grad();
     const auto all = maker.batch(3);

@@ -3,7 +3,7 @@
 #include <fstream>
 #include <iomanip>
 
-#include "tests/integration/on_every_rank/divided_twins.h"
+#include "tests/integration/on_every_rank/mode_twins.h"
 #include "tests/integration/on_every_rank/shared_dir.h"
 #include "tests/support/error_from.h"
 
@@ -11,14 +11,14 @@ namespace {
 
 using testing::HasSubstr;
 
-class DividedFiles : public testing::TestWithParam<Mode> {};
-INSTANTIATE_TEST_SUITE_P(, DividedFiles, testing::Values(Mode::kWhole, Mode::kSplit, Mode::kBoth),
+class ModesInFiles : public testing::TestWithParam<Mode> {};
+INSTANTIATE_TEST_SUITE_P(, ModesInFiles, testing::Values(Mode::kWhole, Mode::kSplit, Mode::kBoth),
                          name_of_mode);
 
-TEST_P(DividedFiles, ACheckpointGoesOnInEveryMode) {
+TEST_P(ModesInFiles, ACheckpointGoesOnInEveryMode) {
   for (const Mode next_mode : {Mode::kWhole, Mode::kSplit, Mode::kSharded}) {
     const SharedDir dir;
-    DividedTwins twins(GetParam());
+    ModeTwins twins(GetParam());
     ddplaunch::AdamW own(twins.net->parameters(), 0.01);
     torch::optim::AdamW stock(twins.alone->parameters(), 0.01);
     twins.train(own, stock);
@@ -27,7 +27,7 @@ TEST_P(DividedFiles, ACheckpointGoesOnInEveryMode) {
       checkpoints.track("net", twins.net).track("optimizer", own).save();
       checkpoints.wait();
     }
-    twins.net = DividedTwins(next_mode).net;
+    twins.net = ModeTwins(next_mode).net;
     ddplaunch::AdamW next(twins.net->parameters());
     auto checkpoints = ctx().checkpoints(dir.path(), {.read_only = true});
     EXPECT_TRUE(checkpoints.track("net", twins.net).track("optimizer", next).restore());
@@ -36,9 +36,9 @@ TEST_P(DividedFiles, ACheckpointGoesOnInEveryMode) {
   }
 }
 
-TEST_P(DividedFiles, WeightsGoOutAndComeInAsPlainOnes) {
+TEST_P(ModesInFiles, WeightsGoOutAndComeInAsPlainOnes) {
   const SharedDir dir;
-  DividedTwins twins(GetParam());
+  ModeTwins twins(GetParam());
   ddplaunch::export_weights(twins.net, dir.path() / "net.safetensors");
   ddplaunch::export_weights(twins.alone, dir.path() / "alone.safetensors");
   const auto bytes_of = [&](const char* name) {
@@ -55,14 +55,14 @@ TEST_P(DividedFiles, WeightsGoOutAndComeInAsPlainOnes) {
                                      {"alone.pt", ""},
                                      {step, "net/"}}) {
     for (const Mode mode : {Mode::kWhole, Mode::kSharded}) {
-      twins.net = DividedTwins(mode).net;
+      twins.net = ModeTwins(mode).net;
       ddplaunch::load_weights(twins.net, dir.path() / name, {.prefix = prefix});
       twins.expect_same_weights(0);
     }
   }
 }
 
-TEST(DividedFileErrors, ShapesAreThoseOfTheWholeAndAllRanksFailTogether) {
+TEST(ModesInFilesThatFail, ShapesAreThoseOfTheWholeAndAllRanksFailTogether) {
   const SharedDir dir;
   const ddplaunch::Sharded narrow(ctx(), torch::nn::Linear(5, 7));
   const ddplaunch::Sharded turned(ctx(), torch::nn::Linear(7, 5));
@@ -79,7 +79,7 @@ TEST(DividedFileErrors, ShapesAreThoseOfTheWholeAndAllRanksFailTogether) {
       HasSubstr("Check the path"));
 }
 
-TEST(DividedFileErrors, StateFromBeforeTheSplitIsRefused) {
+TEST(ModesInFilesThatFail, StateFromBeforeTheSplitIsRefused) {
   Mlp net;
   ddplaunch::AdamW optimizer(net.parameters());
   net.forward(torch::ones({1, 5})).sum().backward();
