@@ -54,7 +54,7 @@ void write_rank_info(const RankInfo& info, Variables& variables) {
   variables["LOCAL_WORLD_SIZE"] = std::to_string(info.local_world_size);
   variables["MASTER_ADDR"] = info.master_addr;
   variables["MASTER_PORT"] = std::to_string(info.master_port);
-  variables["TORCHELASTIC_USE_AGENT_STORE"] = info.launcher_serves_store ? "True" : "False";
+  variables[kAgentStoreVariable] = info.launcher_serves_store ? "True" : "False";
   variables["TORCHELASTIC_RESTART_COUNT"] = std::to_string(info.restart_count);
 }
 

@@ -20,6 +20,7 @@ inline constexpr const char* kProgressFdVariable = "DDPLAUNCH_PROGRESS_FD";
 // Set for the rank that must wait for a debugger.
 inline constexpr const char* kDebugVariable = "DDPLAUNCH_AWAIT_DEBUGGER";
 inline constexpr const char* kJobIdVariable = "DDPLAUNCH_JOB_ID";
+inline constexpr const char* kAgentStoreVariable = "TORCHELASTIC_USE_AGENT_STORE";
 inline constexpr const char* kRunIdVariable = "TORCHELASTIC_RUN_ID";
 inline constexpr const char* kLogDirVariable = "DDPLAUNCH_LOG_DIR";
 inline constexpr const char* kSecretVariable = "DDPLAUNCH_SECRET";

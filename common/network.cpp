@@ -90,6 +90,11 @@ Listener try_to_listen(const std::string& address, std::uint16_t port) {
   return {std::move(listener), port, address};
 }
 
+Listener describe_listener(FileDescriptor socket) {
+  const auto [address, port] = local_endpoint_of(socket);
+  return {std::move(socket), port, address};
+}
+
 Listener listen_on(const std::string& address, std::uint16_t port) {
   Listener listener = try_to_listen(address, port);
   if (listener.socket) return listener;

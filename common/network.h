@@ -36,6 +36,9 @@ Listener try_to_listen(const std::string& address, std::uint16_t port);
 Listener listen_on(const std::string& address, std::uint16_t port);
 inline Listener listen_on_loopback(std::uint16_t port) { return listen_on(kLoopbackAddress, port); }
 
+// Adds the address and the port to a socket that listens already.
+Listener describe_listener(FileDescriptor socket);
+
 // Candidate ports that every process of a job can derive from its name. They differ between jobs.
 std::vector<std::uint16_t> ports_of_job(const std::string& name);
 

@@ -8,6 +8,7 @@
 #include <limits>
 
 #include "common/error.h"
+#include "common/log.h"
 #include "common/network.h"
 #include "common/slurm.h"
 #include "common/units.h"
@@ -87,8 +88,8 @@ class RankReader {
     }
     info.master_addr = normalized(text("MASTER_ADDR"));
     info.master_port = static_cast<std::uint16_t>(number("MASTER_PORT", 1, 65535));
-    info.launcher_serves_store =
-        find_variable(variables_, "TORCHELASTIC_USE_AGENT_STORE") == "True";
+    const auto agent_store = find_variable(variables_, kAgentStoreVariable);
+    info.launcher_serves_store = agent_store == "True" || agent_store == "1";
     if (has("TORCHELASTIC_RESTART_COUNT")) {
       info.restart_count = number("TORCHELASTIC_RESTART_COUNT", 0, kMaxRanks);
     }
@@ -98,7 +99,10 @@ class RankReader {
  private:
   RankInfo from_slurm() const {
     const auto task = find_slurm_task(variables_);
-    if (!task) return {};
+    if (!task) {
+      if (const auto doubt = doubt_about_slurm(variables_)) log_warning(*doubt);
+      return {};
+    }
     RankInfo info;
     info.rank = task->task;
     info.world_size = task->tasks;

@@ -1,8 +1,12 @@
 #include "common/slurm.h"
 
+#include <fcntl.h>
+
+#include <fstream>
 #include <numeric>
 
 #include "common/error.h"
+#include "common/file_descriptor.h"
 #include "common/units.h"
 
 namespace ddplaunch {
@@ -79,10 +83,39 @@ std::vector<std::string> expand_host_list(std::string_view list) {
   return hosts;
 }
 
-std::optional<SlurmTask> find_slurm_task(const Variables& variables) {
-  // With --pty, only the first task has the terminal, so the others never start a launcher.
-  if (find_variable(variables, "SLURM_STEP_NUM_TASKS").value_or("1") == "1" ||
-      find_variable(variables, "SLURM_PTY_PORT")) {
+bool is_started_from_a_shell() {
+  std::string parent;
+  std::ifstream(fmt::format("/proc/{}/comm", getppid())) >> parent;
+  return parent != "slurmstepd" && FileDescriptor(open("/dev/tty", O_RDONLY | O_CLOEXEC));
+}
+
+std::optional<std::string> doubt_about_slurm(const Variables& variables) {
+  const auto tasks = find_variable(variables, "SLURM_STEP_NUM_TASKS");
+  if (tasks.value_or("1") != "1") {
+    return fmt::format(
+        "srun --pty has started {} tasks (SLURM_PTY_PORT), but only this one has the terminal. So "
+        "it runs as a job of its own. For one job of all tasks, put srun before the command.",
+        tasks.value_or(""));
+  }
+  for (const auto& [name, of_one_task] :
+       {std::pair("SLURM_PROCID", "0"), std::pair("SLURM_STEP_NUM_NODES", "1"),
+        std::pair(kTasksByNodeVariable, "1")}) {
+    const std::string value = find_variable(variables, name).value_or(of_one_task);
+    if (value == of_one_task) continue;
+    return fmt::format(
+        "{} is {}, but SLURM_STEP_NUM_TASKS is {}, so this task runs as a job of its own. Pass all "
+        "of Slurm's variables on unchanged, also into a container.",
+        name, value, tasks.value_or("not set"));
+  }
+  return std::nullopt;
+}
+
+std::optional<SlurmTask> find_slurm_task(const Variables& variables, bool is_from_a_shell) {
+  if (find_variable(variables, "SLURM_STEP_NUM_TASKS").value_or("1") == "1") return std::nullopt;
+  // With --pty, only the first task has the terminal, so the others never see what is typed there.
+  // An srun that is typed there passes the variable on, but its tasks have no terminal.
+  if (is_from_a_shell && find_variable(variables, "SLURM_PTY_PORT") &&
+      find_variable(variables, "SLURM_PROCID").value_or("0") == "0") {
     return std::nullopt;
   }
   const auto text = [&](const char* name) {

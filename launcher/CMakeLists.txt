@@ -43,6 +43,7 @@ add_library(ddplaunch_launcher_parts STATIC
   process/guard.cpp
   process/signal_reader.cpp
   process/spawn.cpp
+  process/store_server.cpp
   report/check_report.cpp
   report/job_text.cpp
   report/summary.cpp

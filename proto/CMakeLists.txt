@@ -2,6 +2,7 @@ add_library(ddplaunch_proto STATIC
   checkpoint_listing.cpp
   cluster.cpp
   control.cpp
+  json.cpp
   manifest.cpp
   messages.cpp
   status_table.cpp

@@ -27,7 +27,9 @@ BOOST_DESCRIBE_STRUCT(RankDetails, (),
                       (status, progress, output_is_blocked, stack, why_no_stack, said))
 BOOST_DESCRIBE_STRUCT(StatusReply, (), (id, ranks))
 BOOST_DESCRIBE_STRUCT(Notice, (), (text))
-BOOST_DESCRIBE_STRUCT(Start, (), (attempt, node_rank, nodes, first_rank, world_size, store_port))
+BOOST_DESCRIBE_STRUCT(Start, (),
+                      (attempt, node_rank, nodes, first_rank, world_size, store_port,
+                       launcher_serves_store))
 BOOST_DESCRIBE_STRUCT(Signal, (), (signal, order))
 BOOST_DESCRIBE_STRUCT(StatusRequest, (), (id, wants_stacks, only_of))
 BOOST_DESCRIBE_STRUCT(Ending, (), (exit_code, culprit, is_hang, headline, summary, restart, said))

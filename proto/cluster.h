@@ -106,6 +106,7 @@ struct Start {
   int first_rank = 0;
   int world_size = 1;
   std::uint16_t store_port = 0;
+  bool launcher_serves_store = false;  // Otherwise rank 0 does.
 };
 
 struct Signal {

@@ -42,7 +42,7 @@ std::string encode_refusal(std::string_view reason) {
 }
 
 std::string encode_status(const JobStatus& status) {
-  return line_of(json::value_from(status).as_object());
+  return valid_utf8(line_of(json::value_from(status).as_object()));
 }
 
 std::optional<JobStatus> decode_status(std::string_view line) {

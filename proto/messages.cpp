@@ -1,7 +1,6 @@
 #include "proto/messages.h"
 
 #include <boost/describe/class.hpp>
-#include <boost/json/serialize.hpp>
 #include <boost/json/value_from.hpp>
 #include <ctime>
 #include <sstream>
@@ -58,7 +57,7 @@ void write_error_file(const std::filesystem::path& path, const Failure& failure)
   const json::object extra{{"py_callstack", failure.stack + failure.message},
                            {"timestamp", std::to_string(std::time(nullptr))}};
   const json::object inner{{"message", failure.message}, {"extraInfo", extra}};
-  write_by_rename(path, json::serialize(json::object{{"message", inner}}));
+  write_by_rename(path, valid_json(json::object{{"message", inner}}));
 }
 
 std::optional<Failure> read_error_file(const std::filesystem::path& path) {

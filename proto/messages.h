@@ -27,6 +27,8 @@ struct Failure {
 };
 BOOST_DESCRIBE_STRUCT(Failure, (), (message, caused_by_peer, permanent, culprit, stack))
 
+// With this argument, the worker is no rank, and serves c10d's store on an inherited socket.
+inline constexpr std::string_view kServeStoreArgument = "--serve-store";
 // With this argument in place of a trainer's path, a worker runs kChecks in order.
 inline constexpr std::string_view kCheckArgument = "--check";
 inline constexpr std::array<std::string_view, 9> kChecks{"start",      "all_reduce", "broadcast",

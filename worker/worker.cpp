@@ -172,6 +172,11 @@ int with_link(const std::function<int(LauncherLink&)>& run) {
 }  // namespace
 
 int detail::run_worker(int argc, char** argv) {
+  if (argc == 2 && argv[1] == proto::kServeStoreArgument &&
+      std::getenv(kStoreFdVariable) != nullptr) {
+    serve_store(take_inherited(kStoreFdVariable), take_inherited(kReportFdVariable));
+    flush_and_exit(kExitSuccess);
+  }
   return with_link([&](LauncherLink& link) {
     if (argc < 2 ||
         (argv[1][0] == '-' && !(link.has_launcher() && argv[1] == proto::kCheckArgument))) {

@@ -129,12 +129,16 @@ void ClusterFlags::finalize(const Variables& environment) {
     line_.naming.run_id.reset();
     return;
   }
+  if (line_.naming.run_id == "") line_.naming.run_id.reset();
   take_endpoint();
   // Inside a rank of ddplaunch or mpirun, Slurm's variables describe an outer process.
   const bool is_nested = find_variable(environment, kJobIdVariable) ||
                          find_variable(environment, "OMPI_COMM_WORLD_SIZE");
   if (const auto task = is_nested ? std::nullopt : find_slurm_task(environment)) {
     take_from_slurm(*task);
+  } else if (const auto doubt = doubt_about_slurm(environment);
+             doubt && !is_nested && !cluster_.spans_nodes()) {
+    cluster_.warnings.push_back(*doubt + " If that is meant, say --standalone.");
   }
   if (cluster_.node_rank.value_or(0) >= cluster_.max_nodes) {
     throw Error(kExitUsage, "--node-rank is {}, but {}, and nodes count from 0.",
@@ -168,7 +172,8 @@ void ClusterFlags::take_from_slurm(const SlurmTask& task) {
     if (cluster_.spans_nodes()) {
       throw Error(kExitUsage, "{} Leave it out, and give srun --ntasks-per-node=1.", clash);
     }
-    cluster_.warning = clash + " Each runs a job of its own. If that is meant, say --standalone.";
+    cluster_.warnings.push_back(clash +
+                                " Each runs a job of its own. If that is meant, say --standalone.");
     return;
   }
   if (task.tasks > std::ssize(task.hosts)) {
@@ -195,6 +200,11 @@ void ClusterFlags::take_from_slurm(const SlurmTask& task) {
 
 // With the c10d backend, the endpoint is only for the launchers' rendezvous. One node needs none.
 void ClusterFlags::finalize_single_node() {
+  try {
+    take_rendezvous_conf();
+  } catch (const Error& error) {
+    cluster_.warnings.emplace_back(error.what());
+  }
   if (!is_static_) return;
   line_.naming.master_addr = host_;
   line_.naming.master_port = port_.value_or(0);
@@ -215,6 +225,11 @@ void ClusterFlags::finalize_multi_node(const Variables& environment) {
   if (!line_.naming.run_id) line_.naming.run_id = cluster_.job;
   cluster_.job = line_.naming.run_id.value_or("");
   take_rendezvous_conf();
+  if (cluster_.node_rank && cluster_.is_host == (cluster_.node_rank != 0)) {
+    cluster_.warnings.push_back(fmt::format(
+        "is_host in --rdzv-conf has no effect: this is node {}, and node 0 is the host.",
+        cluster_.node_rank.value_or(0)));
+  }
   cluster_.join_timeout = join_timeout_.value_or(cluster_.join_timeout);
   if (secret_file_) {
     cluster_.secret = read_secret(*secret_file_);
@@ -231,8 +246,17 @@ void ClusterFlags::take_rendezvous_conf() {
     const std::string source = fmt::format("{} in --rdzv-conf", key);
     if (key == "join_timeout" || key == "timeout") {
       cluster_.join_timeout = parse_duration(value, source);
+    } else if (key == "last_call_timeout") {
+      cluster_.last_call = parse_duration_or_zero(value, source);
+    } else if (key == "is_host") {
+      cluster_.is_host = value == "t" || value == "y" ||
+                         (value != "f" && value != "n" && parse_switch(value, source));
+    } else if (!key.empty()) {
+      cluster_.warnings.push_back(
+          fmt::format("{} has no effect. ddplaunch reads join_timeout, timeout, last_call_timeout "
+                      "and is_host there, and has --heartbeat-timeout for silent nodes.",
+                      source));
     }
-    if (key == "last_call_timeout") cluster_.last_call = parse_duration_or_zero(value, source);
   }
 }
 

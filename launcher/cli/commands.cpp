@@ -28,7 +28,7 @@ JobSpec plan_job(const CommandLine& line, Program program, bool worker_has_cuda,
     node.gpus = installed_gpus(driver_timeout);
   }
   NodePlan plan = plan_node(line, program.is_trainer, node, environment);
-  if (line.cluster.warning) log_warning(*line.cluster.warning);
+  for (const std::string& warning : line.cluster.warnings) log_warning(warning);
   if (plan.note) log_info(*plan.note);
   return {.id = "",
           .line = line,
@@ -156,7 +156,12 @@ int run_program(const CommandLine& line, bool worker_has_cuda, const Variables& 
       log_info(fmt::format("logs are in {}", kept->string()));
     }
     if (line.detach && directory) {
-      directory->save_status(first_status(job, layout));
+      if (!directory->save_status(first_status(job, layout))) {
+        throw Error(kExitLauncherFailed,
+                    "cannot write the job's state in {}: {}. Make room there, or set "
+                    "DDPLAUNCH_STATE_DIR to another folder. Nothing was started.",
+                    directory->path().string(), errno_text());
+      }
       if (!fork_into_background(*directory)) {
         std::cout << job.id << '\n';
         return kExitSuccess;

@@ -35,7 +35,14 @@ FlagSet::~FlagSet() = default;
 
 void FlagSet::add(const Flag& flag, const Store& store) {
   Entry& entry = *entries_.emplace_back(std::make_unique<Entry>(flag, store));
-  const auto take = [&entry, source = split_list(flag.names).front()](const std::string& text) {
+  const auto take = [this, &entry,
+                     source = split_list(flag.names).front()](const std::string& text) {
+    if (text.starts_with("--") && flag_named(text.substr(0, text.find('='))) != nullptr) {
+      throw Error(kExitUsage,
+                  "{} has no value, as the next word is the flag {}. Give it one, and put a shell "
+                  "variable that may be empty in quotes.",
+                  source, text);
+    }
     entry.given = true;
     entry.store(text, source);
   };
@@ -60,6 +67,22 @@ const FlagSet::Flag* FlagSet::flag_named(std::string word) const {
     if (std::ranges::count(split_list(entry->flag.names), word) > 0) return &entry->flag;
   }
   return nullptr;
+}
+
+// CLI11 reads --flag= as --flag, and would take the next word as its value.
+void FlagSet::separate_empty_values(std::vector<std::string>& words) const {
+  for (auto word = words.begin(); word != words.end() && *word != "--"; ++word) {
+    if (!word->starts_with('-') && app_->get_prefix_command()) return;  // The rest is PROGRAM's.
+    const bool is_empty = word->ends_with('=');
+    const Flag* flag = flag_named(word->substr(0, word->size() - (is_empty ? 1 : 0)));
+    if (flag == nullptr || flag->values == nullptr) continue;
+    if (is_empty) {
+      word->pop_back();
+      word = words.emplace(word + 1);
+    } else if (word + 1 != words.end()) {
+      ++word;
+    }
+  }
 }
 
 std::vector<std::string> FlagSet::candidates_for_last(const std::vector<std::string>& words) const {
@@ -94,6 +117,7 @@ std::optional<std::vector<std::string>> FlagSet::parse(TypedWords typed,
     }
     return std::nullopt;
   }
+  separate_empty_values(words);
   try {
     std::ranges::reverse(words);  // CLI11 takes words from the back.
     app_->parse(words);

@@ -69,6 +69,7 @@ class FlagSet {
   };
 
   const Flag* flag_named(std::string word) const;
+  void separate_empty_values(std::vector<std::string>& words) const;
   std::vector<std::string> candidates_for_last(const std::vector<std::string>& words) const;
 
   std::unique_ptr<CLI::App> app_;

@@ -1,6 +1,5 @@
 // ddplaunch inspect.
 
-#include <boost/json/serialize.hpp>
 #include <boost/json/value_from.hpp>
 #include <iostream>
 
@@ -78,7 +77,7 @@ std::string finding_as_json(const Finding& finding) {
                    {"time", manifest->time},
                    {"best", boost::json::value_from(manifest->best)}});
   }
-  return serialize(fields) + '\n';
+  return proto::valid_json(fields) + '\n';
 }
 
 }  // namespace

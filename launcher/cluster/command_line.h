@@ -19,6 +19,7 @@ struct ClusterOptions {
   int min_nodes = 1;
   int max_nodes = 1;
   std::optional<int> node_rank;      // If unset, the leader assigns it in order of arrival.
+  std::optional<bool> is_host;       // Whether this is node 0, if there is no node_rank.
   std::string address;               // Node 0's address, as the user gave it.
   std::vector<std::uint16_t> ports;  // Node 0 listens on the first free one.
   std::optional<std::string> local_address;
@@ -33,9 +34,11 @@ struct ClusterOptions {
   // If srun has started several launchers on this host, each is a node with one rank.
   int host_task = 0;
   int host_tasks = 1;
-  std::optional<std::string> warning;
+  std::vector<std::string> warnings;
 
   bool spans_nodes() const { return max_nodes > 1; }
+  // Nothing if the first launcher that can listen on the address becomes node 0.
+  std::optional<bool> is_node_0() const { return node_rank ? node_rank == 0 : is_host; }
 };
 
 inline constexpr int kMaxRanksPerNode = 4096;

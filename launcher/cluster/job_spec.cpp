@@ -9,14 +9,14 @@ namespace ddplaunch {
 
 namespace {
 
-std::string master_address(const JobSpec& job, const proto::Start& start) {
+std::string master_address(const JobSpec& job) {
   const ClusterOptions& cluster = job.line.cluster;
   // On one node, a trainer's store listens on loopback only.
   if (!cluster.spans_nodes()) {
     return job.program.is_trainer ? kLoopbackAddress
                                   : job.line.naming.master_addr.value_or(kLoopbackAddress);
   }
-  const bool listens_elsewhere = start.node_rank == 0 && cluster.node_rank && cluster.local_address;
+  const bool listens_elsewhere = cluster.is_node_0().value_or(false) && cluster.local_address;
   return listens_elsewhere ? cluster.local_address.value_or("") : cluster.address;
 }
 
@@ -43,10 +43,13 @@ Variables rank_variables(const JobSpec& job, int rank, const proto::Start& start
                    .world_size = start.world_size,
                    .local_rank = line.virtual_local_rank && !is_trainer ? 0 : rank,
                    .local_world_size = plan.ranks,
-                   .master_addr = master_address(job, start),
+                   .master_addr = master_address(job),
                    .master_port = start.store_port,
                    .restart_count = start.attempt},
                   variables);
+  // With torchrun's "True", no rank serves a store, and a script that changes MASTER_PORT hangs.
+  // With "1", rank 0 tries to serve one, and c10d uses ours if that has the port.
+  if (start.launcher_serves_store) variables[kAgentStoreVariable] = "1";
   write_settings(plan.settings, variables);
   if (const auto& visible = plan.placements.at(static_cast<std::size_t>(rank)).visible_gpus) {
     variables[kVisibleGpusVariable] = *visible;

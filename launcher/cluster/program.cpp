@@ -64,8 +64,12 @@ bool is_linked_trainer(const fs::path& executable) {
   }
 }
 
+fs::path worker_path() {
+  return fs::read_symlink("/proc/self/exe").replace_filename("ddplaunch-worker");
+}
+
 fs::path find_worker() {
-  fs::path worker = fs::read_symlink("/proc/self/exe").replace_filename("ddplaunch-worker");
+  fs::path worker = worker_path();
   if (!is_executable_file(worker)) {
     throw Error(kExitLauncherFailed,
                 "cannot run {}, which belongs beside ddplaunch. Install ddplaunch again.",
@@ -94,6 +98,13 @@ Program resolve_program(const CommandLine& line, const Variables& environment) {
   } else {
     program.executable = find_executable(name, environment);
     program.is_trainer = is_linked_trainer(program.executable);
+  }
+  const bool is_python =
+      !program.is_trainer && (!program.arguments.empty() || name.ends_with(".py") ||
+                              program.executable.filename().string().starts_with("python"));
+  if (is_python && is_executable_file(worker_path()) &&
+      find_variable(environment, "TORCH_DISABLE_SHARE_RDZV_TCP_STORE") != "1") {
+    program.store_server = worker_path();
   }
   program.arguments.insert(program.arguments.end(), line.arguments.begin(), line.arguments.end());
   return program;

@@ -17,6 +17,8 @@ struct Program {
   std::filesystem::path executable;
   std::vector<std::string> arguments;
   bool is_trainer = false;
+  // For Python, the program that serves its store. Empty if rank 0 must serve the store.
+  std::filesystem::path store_server{};
 };
 
 // A trainer (.so) runs in ddplaunch-worker, and a .py file in Python. Any other file runs directly,

@@ -162,8 +162,11 @@ class Daemon {
     status_.summary = summary;
     status_.exit_code = ending.exit_code;
     events_.add("job_ended", {{"exit_code", ending.exit_code.value_or(0)}});
-    if (status_.detached && config_.directory != nullptr) {
-      config_.directory->save_status(own_status());
+    if (status_.detached && config_.directory != nullptr &&
+        !config_.directory->save_status(own_status())) {
+      output_.print_notice(fmt::format("warning: cannot record the exit code {} in {}: {}.",
+                                       ending.exit_code.value_or(0),
+                                       config_.directory->path().string(), errno_text()));
     }
     for (const auto& [id, answer] : std::exchange(queries_, {})) answer({});
     const auto write_and_close = [this] {

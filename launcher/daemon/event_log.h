@@ -1,12 +1,12 @@
 #pragma once
 
 #include <boost/json/object.hpp>
-#include <boost/json/serialize.hpp>
 #include <boost/json/value.hpp>
 #include <chrono>
 #include <filesystem>
 
 #include "launcher/output/output.h"
+#include "proto/json.h"
 
 namespace ddplaunch {
 
@@ -15,7 +15,9 @@ class EventLog {
  public:
   // With an empty `path`, events go nowhere.
   EventLog(Output& output, const std::filesystem::path& path)
-      : output_(output), file_(path.empty() ? nullptr : output.open(path)) {}
+      : output_(output), file_(path.empty() ? nullptr : output.open(path)) {
+    if (file_) file_->unwritten_records.emplace();
+  }
 
   void add(const char* event, const boost::json::object& fields) {
     using std::chrono::milliseconds;
@@ -23,7 +25,7 @@ class EventLog {
         duration_cast<milliseconds>(std::chrono::system_clock::now().time_since_epoch());
     boost::json::object line{{"version", 1}, {"time_ms", now.count()}, {"event", event}};
     line.insert(fields.begin(), fields.end());
-    output_.write(file_, boost::json::serialize(line) + '\n');
+    output_.write(file_, proto::valid_json(line) + '\n');
   }
 
  private:

@@ -101,8 +101,8 @@ FileDescriptor JobDirectory::connect() const { return on_socket(folder_, ::conne
 bool JobDirectory::has_live_job() const { return flock(folder_.get(), LOCK_SH | LOCK_NB) != 0; }
 void JobDirectory::await_end_of_job() const { flock(folder_.get(), LOCK_SH); }
 
-void JobDirectory::save_status(const proto::JobStatus& status) const {
-  write_by_rename(path_ / "status.json", proto::encode_status(status));
+bool JobDirectory::save_status(const proto::JobStatus& status) const {
+  return write_by_rename(path_ / "status.json", proto::encode_status(status));
 }
 
 std::optional<proto::JobStatus> JobDirectory::saved_status() const {

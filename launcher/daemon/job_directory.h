@@ -30,7 +30,8 @@ class JobDirectory {
   bool has_live_job() const;
   void await_end_of_job() const;
 
-  void save_status(const proto::JobStatus& status) const;
+  // False if the file cannot be written. errno then says why.
+  bool save_status(const proto::JobStatus& status) const;
   std::optional<proto::JobStatus> saved_status() const;
 
   // Removes the folder. For a detached job, removes only the socket.

@@ -77,6 +77,7 @@ void LocalRanks::end() {
   progress_.stop(/*leave_line=*/false);
   // Ranks are still alive here if the job has ended without them.
   attempt_->ask_to_stop({SIGKILL, proto::StopOrder::kAbandon});
+  attempt_->stop_serving_store();
   end_descendants(kGraceForLeftovers);
   attempt_->finish();
   save_requests_.close();

@@ -1,5 +1,6 @@
 #include "launcher/leader/leader.h"
 
+#include <boost/algorithm/string/predicate.hpp>
 #include <utility>
 
 #include "common/error.h"
@@ -8,6 +9,15 @@
 
 namespace ddplaunch {
 namespace {
+
+constexpr std::chrono::minutes kLongestStartUp(2);
+
+// On one node the store listens on loopback, so the ranks must be told to connect there.
+bool can_serve_store(const JobSpec& job) {
+  const std::string address = job.line.naming.master_addr.value_or(kLoopbackAddress);
+  return !job.program.store_server.empty() &&
+         (address == kLoopbackAddress || address == "localhost");
+}
 
 Policy policy_of(const JobSpec& job) {
   const Supervision& asked = job.line.supervision;
@@ -33,7 +43,8 @@ Leader::Leader(boost::asio::io_context& io, const JobSpec& job, Listener listene
                        const auto rank = static_cast<std::size_t>(hang.stuck_ranks[0].rank);
                        if (!check_messages_.empty()) check_messages_.at(rank) = messages;
                        handle(hang);
-                     }) {
+                     }),
+      serves_store_(can_serve_store(job)) {
   if (listener.socket) {
     acceptor_.emplace(io, std::move(listener), cluster_,
                       [this](const LinkPtr& link, const proto::Join& join) { admit(link, join); });
@@ -140,8 +151,11 @@ void Leader::start_attempt() {
   supervisor_.set_ranks(world_size);
   check_messages_.assign(job_.line.check ? static_cast<std::size_t>(world_size) : 0, "");
   stage_ = Stage::kRunning;
+  started_ = std::chrono::steady_clock::now();
   for (const auto& [number, member] : membership_.members()) {
-    nodes_.send(number, member.assignment.value_or(proto::Start()));
+    proto::Start start = member.assignment.value_or(proto::Start());
+    start.launcher_serves_store = serves_store_;
+    nodes_.send(number, start);
   }
   hang_detector_.begin();
 }
@@ -180,7 +194,19 @@ void Leader::on_exit(int member, const RankExited& exit) {
       handle(FoundBehind{reporter, culprit});
     });
   }
+  if (needs_the_stores_port(exit)) {
+    serves_store_ = false;
+    has_given_up_store_ = true;
+    handle(NodeArrived{});  // As for a new node, the ranks start again and no restart is counted.
+  }
   handle(exit);
+}
+
+// A script may listen on MASTER_PORT with a server of its own, and fails at its start if we do.
+bool Leader::needs_the_stores_port(const RankExited& exit) const {
+  return serves_store_ && attempts_ == 1 && exit.failed() &&
+         std::chrono::steady_clock::now() < started_ + kLongestStartUp &&
+         boost::icontains(exit.stderr_tail, "address already in use");
 }
 
 void Leader::handle(const Event& event) {
@@ -212,6 +238,11 @@ void Leader::perform(const Restart& action) {
                                      membership_.members().size() == 1 ? "" : "s")
                        : fmt::format("restarting: {} of at most {}.", supervisor_.restarts(),
                                      job_.line.supervision.max_restarts);
+  if (std::exchange(has_given_up_store_, false)) {
+    ending.restart =
+        "starting again without a store on MASTER_PORT, as the script seems to need that port. Set "
+        "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 to start in this way at once.";
+  }
   nodes_.send_to_all(ending);
   await_nodes();
 }

@@ -25,7 +25,7 @@ class Leader {
          Nodes::Send to_own_node, std::optional<std::chrono::steady_clock::time_point> deadline);
 
   void receive_from_own_node(const proto::ClusterMessage& message) { receive(0, message); }
-  // The store's listening socket, for rank 0 of the attempt that is starting.
+  // The store's listening socket, for the attempt that is starting.
   FileDescriptor take_store() { return std::move(store_); }
   void when_disconnected(std::function<void()> done) { nodes_.when_disconnected(std::move(done)); }
 
@@ -41,6 +41,7 @@ class Leader {
 
   void receive(int member, const proto::ClusterMessage& message);
   void on_exit(int member, const RankExited& exit);
+  bool needs_the_stores_port(const RankExited& exit) const;
   void handle(const Event& event);
   void perform(const SignalRanks& action);
   void perform(const AskToRegroup& action);
@@ -59,6 +60,9 @@ class Leader {
   Nodes nodes_;
   Supervisor supervisor_;
   HangDetector hang_detector_;
+  bool serves_store_;
+  bool has_given_up_store_ = false;
+  std::chrono::steady_clock::time_point started_;
   std::optional<Acceptor> acceptor_;
   Stage stage_ = Stage::kRendezvous;
   int attempts_ = 0;

@@ -58,7 +58,7 @@ class Rendezvous {
   }
 
   awaitable<bool> try_once() {
-    const bool must_lead = cluster_.node_rank == 0;
+    const bool must_lead = cluster_.is_node_0().value_or(false);
     const std::string host =
         must_lead ? cluster_.local_address.value_or(cluster_.address) : cluster_.address;
     // A DNS lookup may be slow, and signals must be handled meanwhile.
@@ -70,7 +70,7 @@ class Rendezvous {
     last_error_ = "that name has no address";  // Under Kubernetes, it gets one later.
     has_stale_address_ = false;
     if (addresses.empty()) co_return false;
-    if (cluster_.node_rank.value_or(0) == 0 && try_to_lead(addresses, must_lead)) co_return true;
+    if (cluster_.is_node_0().value_or(true) && try_to_lead(addresses, must_lead)) co_return true;
     if (must_lead) {
       // The name of a new pod resolves to the old pod's address until DNS is updated.
       if (!find_variable(process_environment(), "KUBERNETES_SERVICE_HOST")) throw not_our_address();
@@ -110,11 +110,11 @@ class Rendezvous {
   }
 
   Error not_our_address() const {
-    return Error(
-        kExitUsage,
-        "{}. Give --node-rank 0 only to the host with that address. If the others reach it "
-        "through another, name its own with --local-addr.",
-        last_error_);
+    return Error(kExitUsage,
+                 "{}. Give --node-rank 0 or is_host only to the host with that address. If the "
+                 "others reach it "
+                 "through another, name its own with --local-addr.",
+                 last_error_);
   }
 
   Error busy_port() const {

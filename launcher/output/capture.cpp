@@ -77,8 +77,7 @@ void Capture::pump() {
 bool Capture::read_once() {
   static std::array<char, std::size_t{64} << 10U> buffer;
   boost::system::error_code error;
-  const std::string_view bytes(buffer.data(),
-                               reader_.read_some(boost::asio::buffer(buffer), error));
+  std::string_view bytes(buffer.data(), reader_.read_some(boost::asio::buffer(buffer), error));
   if (error == boost::asio::error::would_block) return false;
   if (error) {
     reader_.close();
@@ -86,12 +85,21 @@ bool Capture::read_once() {
     filtered_lines_.reset();
     return false;
   }
+  if (const auto found = hidden_.empty() ? std::string_view::npos : bytes.find(hidden_);
+      found != std::string_view::npos) {
+    pass_on(bytes.substr(0, bytes.rfind('\n', found) + 1));
+    bytes.remove_prefix(std::min(bytes.find('\n', found), bytes.size() - 1) + 1);
+  }
+  pass_on(bytes);
+  return true;
+}
+
+void Capture::pass_on(std::string_view bytes) {
   output_.write(file_, bytes);
   if (channel_ == kStderr) tail_.append(bytes);
   if (filtered_lines_) filtered_lines_->feed(bytes);
   if (console_lines_) console_lines_->feed(bytes);
   arm_tick();
-  return true;
 }
 
 void Capture::drain() {

@@ -19,6 +19,8 @@ class Capture : public std::enable_shared_from_this<Capture> {
 
   // Returns the end for the rank to write to.
   FileDescriptor start();
+  // Drops a line with this text, if the rank writes the line in one call.
+  void hide_line(std::string_view text) { hidden_ = text; }
   // Reads all that the rank has written so far, even if a destination is full.
   void drain();
   // Drains the stream, and then closes it.
@@ -31,12 +33,14 @@ class Capture : public std::enable_shared_from_this<Capture> {
  private:
   void pump();
   bool read_once();
+  void pass_on(std::string_view bytes);
   void copy_matching_lines(std::string_view lines);
   void arm_tick();
 
   Output& output_;
   Channel channel_;
   Route route_;
+  std::string hidden_;
   bool show_any_line_;
   boost::asio::posix::stream_descriptor reader_;
   FileDescriptor ranks_end_;

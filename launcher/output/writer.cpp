@@ -28,6 +28,13 @@ int write_all(int descriptor, std::string_view bytes) {
   return 0;
 }
 
+int write_to(OutputFile& file, std::string_view bytes) {
+  if (!file.unwritten_records) return file.failed ? 0 : write_all(file.descriptor.get(), bytes);
+  file.unwritten_records->add(bytes);
+  const int error = file.unwritten_records->write_to(file.descriptor.get());
+  return file.failed ? 0 : error;  // One warning is enough.
+}
+
 }  // namespace
 
 struct Writer::Shared {
@@ -55,7 +62,7 @@ void Writer::Shared::work() {
     if (is_closed) return;
     for (const auto& [file, bytes] : std::exchange(queue, {})) {
       lock.unlock();
-      const int error = file->failed ? 0 : write_all(file->descriptor.get(), bytes);
+      const int error = write_to(*file, bytes);
       lock.lock();
       unwritten -= bytes.size();
       if (error != 0) {

@@ -2,11 +2,13 @@
 
 #include <cstddef>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "common/file_descriptor.h"
+#include "common/record_buffer.h"
 
 namespace ddplaunch {
 
@@ -14,6 +16,7 @@ struct OutputFile {
   FileDescriptor descriptor;
   std::string name;
   bool failed = false;  // Only the writer's thread uses this. It then drops later writes.
+  std::optional<RecordBuffer> unwritten_records{};  // If set, writes go on after a failure.
 };
 
 // Writes on its own thread, so that a slow reader or disk never blocks the supervisor.

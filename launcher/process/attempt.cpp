@@ -41,6 +41,7 @@ Attempt::Attempt(const Config& config, const proto::Start& start, FileDescriptor
       start_(start),
       status_table_(proto::StatusTable::create(config.job.plan.ranks)) {
   const JobSpec& job = config.job;
+  if (start.launcher_serves_store && store) serve_store(std::exchange(store, {}));
   // A trainer inherits the listening socket, so no other process can take the port first, and early
   // ranks queue on it without retrying. Any other program binds the port itself.
   if (!job.program.is_trainer) store = {};
@@ -51,6 +52,20 @@ Attempt::Attempt(const Config& config, const proto::Start& start, FileDescriptor
       throw start_error(start.first_rank + local_rank, job.program, error.code());
     }
   }
+}
+
+void Attempt::serve_store(FileDescriptor socket) {
+  const JobSpec& job = config_.job;
+  Spawn helper{.command = {job.program.store_server, std::string(proto::kServeStoreArgument)},
+               .variables = job.environment};
+  helper.variables.erase(kSecretVariable);
+  store_server_.emplace(config_.io, std::move(socket), std::move(helper), config_.inherited,
+                        [&output = config_.output](const std::string& reason) {
+                          output.print_notice(fmt::format(
+                              "warning: cannot start the store: {}. Raise the limits that ulimit "
+                              "-a shows.",
+                              reason));
+                        });
 }
 
 void Attempt::start_rank(int local_rank, const FileDescriptor& store) {
@@ -70,6 +85,9 @@ void Attempt::start_rank(int local_rank, const FileDescriptor& store) {
         config_.io, config_.output, channel,
         config_.layout.route(number(), local_rank, rank, channel), job.plan.ranks == 1);
     outputs.at(channel) = started.captures.at(channel)->start();
+  }
+  if (start_.launcher_serves_store) {  // c10d prints this when it finds that we have the port.
+    started.captures[kStderr]->hide_line("USE_AGENT_STORE is enabled so ignoring the error");
   }
   what.stdout_fd = outputs[kStdout].get();
   what.stderr_fd = outputs[kStderr].get();

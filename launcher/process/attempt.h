@@ -10,6 +10,7 @@
 #include "launcher/cluster/job_spec.h"
 #include "launcher/output/capture.h"
 #include "launcher/process/spawn.h"
+#include "launcher/process/store_server.h"
 #include "launcher/supervisor/outcome.h"
 #include "proto/control.h"
 #include "proto/status_table.h"
@@ -39,6 +40,7 @@ class Attempt {
   // For a rank that has just been reaped, with what wait() gave.
   RankExited note_exit(int rank, int wait_status);
   void note_stopped(int rank, bool stopped);
+  void stop_serving_store() { store_server_.reset(); }
   // Call after all descendants have ended. Passes on the remaining output.
   void finish();
 
@@ -74,6 +76,7 @@ class Attempt {
     std::uint64_t stops_and_starts = 0;
   };
 
+  void serve_store(FileDescriptor socket);
   void start_rank(int local_rank, const FileDescriptor& store);
   int local_rank_of(int rank) const { return rank - start_.first_rank; }
   Rank& at(int rank) { return ranks_.at(static_cast<std::size_t>(local_rank_of(rank))); }
@@ -84,6 +87,7 @@ class Attempt {
   Config config_;
   proto::Start start_;
   proto::StatusTable status_table_;
+  std::optional<StoreServer> store_server_;
   std::vector<Rank> ranks_;
   std::map<pid_t, int> live_;
 };

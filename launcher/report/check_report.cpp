@@ -4,11 +4,11 @@
 
 #include <algorithm>
 #include <array>
-#include <boost/json/serialize.hpp>
 #include <boost/json/value.hpp>
 #include <boost/property_tree/detail/xml_parser_utils.hpp>
 
 #include "common/units.h"
+#include "proto/json.h"
 
 namespace ddplaunch {
 namespace {
@@ -198,14 +198,14 @@ std::string as_json(const CheckReport& report) {
                {"rank", rank ? json::value(*rank) : json::value()},
                {"message", message}};
   }
-  return json::serialize(json::object{{"version", kReportVersion},
-                                      {"ddplaunch", DDPLAUNCH_VERSION},
-                                      {"passed", !report.failure},
-                                      {"failure", failure},
-                                      {"world_size", report.world_size},
-                                      {"ranks", ranks},
-                                      {"checks", checks},
-                                      {"all_reduce", times}}) +
+  return proto::valid_json(json::object{{"version", kReportVersion},
+                                        {"ddplaunch", DDPLAUNCH_VERSION},
+                                        {"passed", !report.failure},
+                                        {"failure", failure},
+                                        {"world_size", report.world_size},
+                                        {"ranks", ranks},
+                                        {"checks", checks},
+                                        {"all_reduce", times}}) +
          '\n';
 }
 

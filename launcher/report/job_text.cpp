@@ -126,8 +126,8 @@ std::string live_progress(const proto::TrainingProgress& progress, std::string_v
 std::string local_time(std::time_t time) {
   std::tm parts{};
   std::array<char, 32> text{};
-  return {text.data(),
-          std::strftime(text.data(), text.size(), "%F %T", localtime_r(&time, &parts))};
+  if (localtime_r(&time, &parts) == nullptr) return "-";  // The year does not fit in an int.
+  return {text.data(), std::strftime(text.data(), text.size(), "%F %T", &parts)};
 }
 
 std::string describe_plan(const JobSpec& job) {

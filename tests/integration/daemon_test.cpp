@@ -5,7 +5,9 @@
 #include <sys/socket.h>
 #include <sys/wait.h>
 
+#include <boost/json/parse.hpp>
 #include <csignal>
+#include <sstream>
 
 #include "launcher/daemon/job_directory.h"
 #include "tests/integration/scenario_job.h"
@@ -44,6 +46,32 @@ class Daemon : public testing::Test {
  private:
   std::vector<std::string> detached_;
 };
+
+TEST_F(Daemon, AJobIsNotDetachedIfItsStateCannotBeWritten) {
+  const auto with_no_room = Job({"sh", "-c", R"(trap "" XFSZ; ulimit -f 0; exec "$@")", "sh",
+                                 built("bin/ddplaunch"), "--device=cpu", "--detach", "true"},
+                                variables)
+                                .finish();
+  expect_refusal(with_no_room, 125, {"cannot write the job's state", "Nothing was started"});
+}
+
+TEST_F(Daemon, StateAndEventsAreValidJsonWhateverBytesTheyQuote) {
+  const ScratchDir logs;
+  const std::string id = launch(shell_ranks(1, "echo caf\xE9 >&2; exit 3 # \xC3",
+                                            {"--detach", "--log-dir", logs.path()}),
+                                variables)
+                             .output.substr(0, 8);
+  EXPECT_EQ(ask({"wait", id}).code, 3);
+  std::string lines = ask({"status", "--json", id}).output;
+  for (const auto& folder : {logs.path(), state.path()}) {
+    for (const auto& entry : std::filesystem::recursive_directory_iterator(folder)) {
+      if (entry.path().extension().string().starts_with(".json")) lines += read_file(entry);
+    }
+  }
+  EXPECT_EQ(count_of(lines, "caf\uFFFD >&2"), 3) << lines;
+  std::istringstream each(lines);
+  for (std::string line; std::getline(each, line);) EXPECT_NO_THROW(boost::json::parse(line));
+}
 
 TEST_F(Daemon, ADetachedJobCanBeFollowedAndIsRememberedAfterItsEnd) {
   const std::string id = detach(

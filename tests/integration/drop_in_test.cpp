@@ -106,6 +106,29 @@ TEST(DropIn, APythonScriptTrainsFailsAndStartsAgain) {
   EXPECT_TRUE(fs::exists(fs::directory_iterator(logs.path())->path() / "attempt_0/1/error.json"));
 }
 
+JobResult use_the_store(const std::string& how, const ddplaunch::Variables& variables = kPython) {
+  const std::string script = DDPLAUNCH_SOURCE_DIR "/tests/integration/store_script.py";
+  const std::string free_port = std::to_string(ddplaunch::listen_on_loopback(0).port);
+  return launch({"--nproc=2", script, how, free_port}, variables);
+}
+
+TEST(DropIn, TheStoreOfAPythonScriptOutlivesItsRanks) {
+  for (const char* how : {"only_connects", "rank_0_ends_first", "takes_another_port"}) {
+    const JobResult result = use_the_store(how);
+    expect_ending(result, 0, {"rank 0 is done", "rank 1 is done"});
+    EXPECT_EQ(count_of(result.output, "failed to bind"), 0) << result.output;
+  }
+}
+
+TEST(DropIn, AScriptThatNeedsTheStoresPortGetsIt) {
+  expect_ending(use_the_store("listens_itself"), 0, {"without a store", "rank 0 is done"});
+  auto variables = kPython;
+  variables["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1";
+  const JobResult at_once = use_the_store("listens_itself", variables);
+  expect_ending(at_once, 0, {"rank 0 is done"});
+  EXPECT_EQ(count_of(at_once.output, "in use"), 0);
+}
+
 TEST(DropIn, APythonModuleRunsAndShowsItsStackWhenItCrashes) {
   const ScratchDir dir;
   dir.write("crasher.py", "import ctypes\ndef deep():\n    ctypes.string_at(0)\ndeep()\n");

@@ -274,4 +274,15 @@ TEST(Elastic, RestartsAnotherProgramForANewNodeAndRefusesOneTooMany) {
   expect_both(first, second, 128 + SIGTERM, {"one of 2", "stopped by SIGTERM"});
 }
 
+TEST(Nodes, TheHostOfRdzvConfIsNodeZeroThoughItComesLast) {
+  const Launchers nodes("2");
+  const auto start = [&](const std::string& is_host) {
+    return nodes.start(-1, {"--rdzv-conf", "is_host=" + is_host, "sh", "-c", "echo rank $RANK"});
+  };
+  Job early = start("0");
+  early.await("waiting for node 0");
+  expect_ending(start("1").finish(), 0, {"rank 0"});
+  expect_ending(early.finish(), 0, {"rank 1"});
+}
+
 }  // namespace

@@ -9,7 +9,7 @@ namespace {
 
 class Slurm : public PrivateNetwork {
  protected:
-  Slurm() : PrivateNetwork({"slurmctld", "slurmd", "srun"}) {}
+  Slurm() : PrivateNetwork({"slurmctld", "slurmd", "srun", "script"}) {}
 
   void SetUp() override {
     PrivateNetwork::SetUp();
@@ -22,11 +22,12 @@ class Slurm : public PrivateNetwork {
     daemons_->await("ready");
   }
 
-  Job start(const Words& command) const {
+  Job start(const Words& command, ddplaunch::Variables variables = {}) const {
     const std::string path = built("bin") + ':' + ddplaunch::process_environment().at("PATH");
-    return Job(command, {{"SLURM_CONF", scratch_.path() / "slurm.conf"},
-                         {"DDPLAUNCH_DEVICE", "cpu"},
-                         {"PATH", path}});
+    variables.insert({{"SLURM_CONF", scratch_.path() / "slurm.conf"},
+                      {"DDPLAUNCH_DEVICE", "cpu"},
+                      {"PATH", path}});
+    return Job(command, variables);
   }
 
   Job start_srun(Words flags, const Words& command) const {
@@ -65,6 +66,20 @@ TEST_F(Slurm, NorDoesAWorker) {
       start_srun({"-N2"}, {"ddplaunch", "--standalone", "--nproc=3", trainer_, "print_place"})
           .finish();
   EXPECT_EQ(count_of(apart.output, "sum 3"), 6) << apart.output;
+}
+
+TEST_F(Slurm, AnSrunInTheShellOfAnotherFormsOneJob) {
+  const auto typed_in_a_shell = [&](const std::string& line) {
+    return start({"script", "--quiet", "--return", "--command",
+                  R"(srun --pty -N2 sh -c '[ $SLURM_PROCID = 1 ] || sh -c "$LINE; true"')",
+                  "/dev/null"},
+                 {{"LINE", line}, {"TRAINER", trainer_}})
+        .finish();
+  };
+  expect_ending(typed_in_a_shell("srun --overlap -N2 ddplaunch $TRAINER print_place"), 0,
+                {"rank 0 of 2", "rank 1 of 2"});
+  expect_ending(typed_in_a_shell("ddplaunch $TRAINER print_place"), 0,
+                {"rank 0 of 1", "--pty has started 2 tasks"});
 }
 
 TEST_F(Slurm, TwoJobsOnOneHostDoNotCollide) {

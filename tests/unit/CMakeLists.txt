@@ -8,6 +8,7 @@ add_executable(unit_tests
   lines_test.cpp
   manifest_test.cpp
   messages_test.cpp
+  metric_files_test.cpp
   node_plan_test.cpp
   prefetcher_test.cpp
   progress_test.cpp

@@ -4,6 +4,9 @@
 
 #include <random>
 
+#include "proto/json.h"
+#include "tests/support/scratch_dir.h"
+
 namespace ddplaunch::proto {
 namespace {
 
@@ -42,6 +45,18 @@ TEST(FailureMessage, IgnoresWhatItDoesNotKnow) {
         R"({"version":2,"type":"failure","message":"x","caused_by_peer":false})"}) {
     EXPECT_EQ(decode(line), std::nullopt) << line;
   }
+}
+
+TEST(Json, EachByteThatIsNotUtf8IsReplacedAndNoOtherIsLost) {
+  EXPECT_EQ(valid_json("caf\xE9.txt \u00E9\U0001F600 \xF0\x9F"),
+            "\"caf\uFFFD.txt \u00E9\U0001F600 \uFFFD\uFFFD\"");
+}
+
+TEST(Json, AnErrorFileIsValidAfterACutInACharacter) {
+  const ScratchDir dir;
+  write_error_file(dir.path() / "error.json", {.message = "cut \xC3"});
+  EXPECT_EQ(json::parse(read_file(dir.path() / "error.json")).at("message").at("message"),
+            "cut \uFFFD");
 }
 
 }  // namespace

@@ -76,9 +76,27 @@ TEST(RankSources, EachLaunchersVariablesGiveAPlace) {
                         {"HOROVOD_LOCAL_RANK", "1"},
                         {"HOROVOD_LOCAL_SIZE", "2"}}),
             "1/2 1/2 127.0.0.1");
-  // A batch script, and a shell on one task's terminal.
+  // A batch script.
   EXPECT_EQ(place_from({{"SLURM_PROCID", "0"}, {"SLURM_NTASKS", "8"}}), "0/1 0/1 ");
-  EXPECT_EQ(place_from(of_srun({{"SLURM_PTY_PORT", "1"}})), "0/1 0/1 ");
+}
+
+TEST(UnderSlurm, OnlyWhatIsTypedInTheShellOfPtyRunsAlone) {
+  const Variables first = of_srun({{"SLURM_PTY_PORT", "1"}, {"SLURM_PROCID", "0"}});
+  EXPECT_FALSE(find_slurm_task(first, /*is_from_a_shell=*/true));
+  EXPECT_THAT(doubt_about_slurm(first).value_or(""), HasSubstr("--pty has started 5 tasks"));
+  EXPECT_TRUE(find_slurm_task(first, /*is_from_a_shell=*/false));
+  EXPECT_TRUE(find_slurm_task(of_srun({{"SLURM_PTY_PORT", "1"}}), /*is_from_a_shell=*/true));
+}
+
+TEST(UnderSlurm, ATaskThatRunsAloneAgainstItsCountsSaysSo) {
+  const auto warnings = [](const Variables& variables, const char* flag = "--nproc=1") {
+    return fmt::to_string(fmt::join(line_under(variables, {flag}).cluster.warnings, "\n"));
+  };
+  const Variables one_task = of_srun({{"SLURM_STEP_NUM_TASKS", "1"}});
+  EXPECT_THAT(warnings(one_task), HasSubstr("SLURM_PROCID is 3, but SLURM_STEP_NUM_TASKS is 1"));
+  EXPECT_THAT(warnings({{"SLURM_STEP_TASKS_PER_NODE", "2"}}), HasSubstr("NUM_TASKS is not set"));
+  EXPECT_EQ(warnings(one_task, "--standalone"), "");
+  EXPECT_EQ(warnings({{"SLURM_PROCID", "0"}, {"SLURM_NTASKS", "8"}}), "");
 }
 
 TEST(RankSources, WhatIsMissingOrContradictoryIsNamed) {
@@ -121,7 +139,7 @@ TEST(UnderSlurm, FlagsWinAndOneNodeIsStillOneNode) {
             std::tuple(2, std::nullopt, "head", 29400, "a"));
   const ClusterOptions one = line_under(of_srun(), {"--nnodes=1"}).cluster;
   EXPECT_FALSE(one.spans_nodes());
-  EXPECT_THAT(one.warning.value_or(""), HasSubstr("--nnodes is 1, but srun has started 5"));
+  EXPECT_THAT(one.warnings.at(0), HasSubstr("--nnodes is 1, but srun has started 5"));
   EXPECT_THAT(error_from([] { line_under({}, {"--nnodes=2", "--node-rank=2"}); }),
               HasSubstr("--node-rank is 2, but --nnodes is 2"));
 }

@@ -37,6 +37,38 @@ TEST(TorchrunFlags, WinOverVariablesEvenOverBadOnes) {
   EXPECT_EQ(line.nproc.ranks, 2);
 }
 
+TEST(TorchrunFlags, AnEmptyValueTakesNoOtherWord) {
+  for (const char* flag : {"--rdzv-id=", "--rdzv_endpoint=", "--log-dir=", "--rdzv-conf="}) {
+    const auto line = parse_flags({"--role", "x=", flag, "--nproc=2"});
+    EXPECT_EQ(line.nproc.ranks, 2) << flag;
+    EXPECT_EQ(line.naming.run_id, std::nullopt);
+    EXPECT_EQ(parse_flags({flag}).program, "train.py") << flag;
+  }
+  EXPECT_THAT(parse_flags({"a.py", "--role="}).arguments,
+              testing::ElementsAre("--role=", "train.py"));
+  EXPECT_THAT(error_from([] { parse_flags({"--nproc=", "2"}); }), testing::HasSubstr("is '', but"));
+  EXPECT_THAT(error_from([] { parse_flags({"--rdzv-id", "--nproc=2"}); }),
+              testing::HasSubstr("--rdzv-id has no value"));
+}
+
+TEST(TorchrunFlags, EachKeyOfRdzvConfCountsOrIsNamed) {
+  const auto with = [](const char* conf, const char* more = "--nnodes=2") {
+    return parse_flags({"--master-addr=a", "--rdzv-conf", conf, more}).cluster;
+  };
+  EXPECT_EQ(with("is_host=True").is_node_0(), true);
+  EXPECT_EQ(with("timeout=9, is_host = 0,").is_node_0(), false);
+  EXPECT_THAT(with("timeout=9, is_host = 0,").warnings, testing::IsEmpty());
+  EXPECT_EQ(with("timeout=9").is_node_0(), std::nullopt);
+  for (const char* nodes : {"--nnodes=1", "--nnodes=2"}) {
+    EXPECT_THAT(with("join_timeuot=5", nodes).warnings,
+                testing::ElementsAre(testing::HasSubstr("join_timeuot in --rdzv-conf has no")));
+  }
+  const auto static_node =
+      parse_flags({"--nnodes=2", "--master-addr=a", "--node-rank=1", "--rdzv-conf=is_host=1"});
+  EXPECT_EQ(static_node.cluster.is_node_0(), false);
+  EXPECT_THAT(static_node.cluster.warnings, testing::ElementsAre(testing::HasSubstr("node 1")));
+}
+
 TEST(TorchrunFlags, SetTheRendezvousEndpoint) {
   const auto naming = [](const std::vector<std::string>& flags) {
     const Naming settled = parse_flags(flags).naming;

@@ -1,6 +1,7 @@
 #include "worker/comm/rendezvous.h"
 
 #include <fmt/ranges.h>
+#include <poll.h>
 
 #include <algorithm>
 #include <future>
@@ -96,6 +97,18 @@ c10::intrusive_ptr<c10d::Store> open_store(const RankInfo& info, std::chrono::mi
 }
 
 }  // namespace
+
+void serve_store(FileDescriptor socket, const FileDescriptor& until_closed) {
+  Listener own = describe_listener(std::move(socket));
+  c10d::TCPStoreOptions options;
+  options.port = own.port;
+  options.isServer = true;
+  options.waitWorkers = false;
+  options.masterListenFd = own.socket.release();
+  const auto store = c10::make_intrusive<c10d::TCPStore>(own.address, options);
+  pollfd closed{.fd = until_closed.get(), .events = POLLIN, .revents = 0};
+  poll(&closed, 1, -1);
+}
 
 Rendezvous::Rendezvous(RankInfo info, std::chrono::milliseconds timeout, FileDescriptor socket)
     : info_(std::move(info)), timeout_(timeout) {

@@ -56,4 +56,8 @@ class Rendezvous {
   c10::intrusive_ptr<c10d::Store> store_;
 };
 
+// Serves a store on the listening `socket`, for a launcher whose ranks are no trainers. Returns
+// when the other end of the pipe `until_closed` is closed.
+void serve_store(FileDescriptor socket, const FileDescriptor& until_closed);
+
 }  // namespace ddplaunch

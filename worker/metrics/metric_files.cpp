@@ -1,5 +1,7 @@
 #include "worker/metrics/metric_files.h"
 
+#include <fcntl.h>
+
 #include <array>
 #include <bit>
 #include <boost/crc.hpp>
@@ -7,6 +9,7 @@
 #include <boost/json/serialize.hpp>
 #include <chrono>
 #include <cmath>
+#include <fstream>
 #include <utility>
 
 #include "common/error.h"
@@ -107,27 +110,44 @@ std::string tensorboard_scalars(double time, std::int64_t step, const Means& mea
 
 }  // namespace
 
-void MetricFiles::resume_at(std::int64_t step) {
-  first_step_ = step + 1;
-  if (events_.is_open()) events_.close();
+int MetricFiles::Log::flush() {
+  if (!file) {
+    std::error_code shown_by_open;
+    create_directories(path.parent_path(), shown_by_open);
+    file = FileDescriptor(open(path.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666));
+  }
+  const int error = file ? records.write_to(file.get()) : errno;
+  if (error != 0) file = {};  // A stale handle works again when the file is opened again.
+  return error;
 }
 
-void MetricFiles::open(double time) {
-  std::error_code shown_by_the_write;
-  create_directories(directory_, shown_by_the_write);
-  if (!lines_.is_open()) {
-    const auto path = directory_ / "metrics.jsonl";
-    lines_.open(path, std::ios::app);
-    if (ends_in_mid_line(path)) lines_ << '\n';
+MetricFiles::~MetricFiles() {
+  if (has_warned_) flush();
+}
+
+void MetricFiles::resume_at(std::int64_t step) {
+  first_step_ = step + 1;
+  events_ = {};
+}
+
+void MetricFiles::begin(double time) {
+  if (lines_.path.empty()) {
+    lines_.path = directory_ / "metrics.jsonl";
+    if (ends_in_mid_line(lines_.path)) lines_.records.add("\n");
   }
   // TensorBoard reads files in the order of their names, and a restart takes under a second.
-  events_.open(directory_ / fmt::format("events.out.tfevents.{:.6f}.{}", time, host_name()));
-  events_ << tensorboard_header(time, first_step_);
+  events_.path = directory_ / fmt::format("events.out.tfevents.{:.6f}.{}", time, host_name());
+  events_.records.add(tensorboard_header(time, first_step_));
+}
+
+int MetricFiles::flush() {
+  const int error = lines_.flush();
+  return events_.path.empty() ? error : std::max(error, events_.flush());
 }
 
 void MetricFiles::add(std::int64_t step, const Means& means) {
   const std::chrono::duration<double> time = std::chrono::system_clock::now().time_since_epoch();
-  if (!events_.is_open()) open(time.count());
+  if (events_.path.empty()) begin(time.count());
   Means named;
   json::object values;
   for (const auto& [name, mean] : means) named[as_utf8(name)] = mean;
@@ -138,11 +158,13 @@ void MetricFiles::add(std::int64_t step, const Means& means) {
                           {"attempt", attempt_},
                           {"step", step},
                           {"metrics", std::move(values)}};
-  lines_ << json::serialize(line) + '\n' << std::flush;
-  events_ << tensorboard_scalars(time.count(), step, named) << std::flush;
-  if ((lines_ && events_) || std::exchange(has_warned_, true)) return;
-  log_warning(fmt::format("cannot write metrics in {}: {}. The job goes on without them.",
-                          directory_.string(), errno_text()));
+  lines_.records.add(json::serialize(line) + '\n');
+  events_.records.add(tensorboard_scalars(time.count(), step, named));
+  const int error = flush();
+  if (error == 0 || std::exchange(has_warned_, true)) return;
+  log_warning(fmt::format(
+      "cannot write metrics in {}: {}. The job goes on, and writes them when that works again.",
+      directory_.string(), std::generic_category().message(error)));
 }
 
 }  // namespace ddplaunch

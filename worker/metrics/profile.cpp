@@ -3,7 +3,7 @@
 #include <ATen/ATen.h>
 
 #include <boost/json/object.hpp>
-#include <boost/json/serialize.hpp>
+#include <boost/json/value.hpp>
 #include <chrono>
 #include <fstream>
 #include <set>
@@ -51,7 +51,7 @@ class Timeline {
     const std::size_t next = static_cast<std::size_t>(rank_ + 1) * 100'000 + numbers_.size();
     event["pid"] = rank_ + 1;
     event["tid"] = numbers_.try_emplace(row, next).first->second;
-    text_ += ',' + boost::json::serialize(event) + '\n';
+    text_ += ',' + proto::valid_json(event) + '\n';
   }
 
   void label(const char* kind, std::uint64_t row, const std::string& name) {
