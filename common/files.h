@@ -1,11 +1,14 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <span>
 #include <string>
 #include <string_view>
 
+#include "common/error.h"
 #include "common/file_descriptor.h"
 
 namespace ddplaunch {
@@ -22,11 +25,32 @@ inline std::string_view without_byte_order_mark(std::string_view text) {
   return text.substr(text.starts_with(kMark) ? kMark.size() : 0);
 }
 
-// A regular file. Every failure throws an Error that names the path.
+// A call to the file system has failed. That says nothing about the file's content.
+class FileError : public Error {
+ public:
+  // As in FileError("read", path).
+  FileError(std::string_view verb, const std::filesystem::path& path, int its_number = errno);
+
+  bool is_missing() const { return number == ENOENT || number == ENOTDIR; }
+
+  int number;
+};
+
+// How to wait for a shared file system, which may fail once or show a new name late.
+struct Patience {
+  // How long a missing or forbidden file may take to appear. Other errors get a few seconds.
+  std::chrono::milliseconds for_access{};
+  std::function<void()> between_tries{};
+};
+
+// Runs `work` again after a FileError that may pass. Throws the last one.
+void retry(const Patience& patience, const std::function<void()>& work);
+
+// A regular file. Every failure throws an Error that names the path. Reading tries again by itself.
 class DiskFile {
  public:
   static DiskFile open(const std::filesystem::path& path);
-  // Fails if the file exists already.
+  // Replaces any file of that name.
   static DiskFile create(const std::filesystem::path& path);
 
   std::uint64_t size() const { return size_; }

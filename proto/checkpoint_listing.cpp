@@ -3,8 +3,9 @@
 #include <algorithm>
 #include <charconv>
 #include <functional>
+#include <set>
 
-#include "common/error.h"
+#include "common/files.h"
 
 namespace ddplaunch::proto {
 
@@ -29,14 +30,23 @@ std::string CheckpointName::text() const {
 
 std::vector<CheckpointName> list_checkpoints(const std::filesystem::path& directory,
                                              Series series) {
-  std::vector<CheckpointName> names;
-  try {
-    for (const auto& entry : std::filesystem::directory_iterator(directory)) {
-      const auto name = CheckpointName::parse(entry.path().filename().string());
-      if (name && name->series == series) names.push_back(*name);
+  std::set<std::string> entries;
+  retry({}, [&] {
+    try {
+      for (const auto& entry : std::filesystem::directory_iterator(directory)) {
+        entries.insert(entry.path().filename());
+      }
+    } catch (const std::filesystem::filesystem_error& error) {
+      throw FileError("list", directory, error.code().value());
     }
-  } catch (const std::filesystem::filesystem_error& error) {
-    throw Error("cannot list {}: {}.", directory.string(), error.code().message());
+  });
+  std::vector<CheckpointName> names;
+  for (const std::string& entry : entries) {
+    const auto name = CheckpointName::parse(entry);
+    if (name && name->series == series &&
+        !entries.contains(std::string(kIncompletePrefix) + entry)) {
+      names.push_back(*name);
+    }
   }
   std::ranges::sort(names, std::greater());
   return names;

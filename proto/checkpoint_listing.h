@@ -26,7 +26,11 @@ struct CheckpointName {
   auto operator<=>(const CheckpointName&) const = default;
 };
 
-// Newest first. Throws Error if the directory cannot be read.
+// Where directories cannot be renamed, a checkpoint is written and removed under its own name.
+// Meanwhile a file with this prefix and that name says that it is no checkpoint.
+inline constexpr std::string_view kIncompletePrefix = ".incomplete-";
+
+// Newest first. Throws FileError if the directory cannot be read.
 std::vector<CheckpointName> list_checkpoints(const std::filesystem::path& directory, Series series);
 
 // A name that none of `existing` has.

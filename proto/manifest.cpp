@@ -29,7 +29,7 @@ std::string Checksum::text() const {
   return fmt::format("{:016x}", XXH3_64bits_digest(&state_->xxh3));
 }
 
-BOOST_DESCRIBE_STRUCT(Manifest, (), (version, step, world_size, time, best, files))
+BOOST_DESCRIBE_STRUCT(Manifest, (), (version, step, world_size, time, best, files, non_finite))
 
 namespace {
 
@@ -74,12 +74,16 @@ Manifest read_manifest(const std::filesystem::path& checkpoint) {
   return decode_manifest(file.read_at(0, file.size()));
 }
 
+void verify_size(const std::filesystem::path& checkpoint, const StoredFile& file) {
+  const std::uint64_t bytes = DiskFile::open(checkpoint / file.name).size();
+  if (bytes == file.bytes) return;
+  throw Error("{} has {} bytes, but {} were written.", file.name, bytes, file.bytes);
+}
+
 void verify_file(const std::filesystem::path& checkpoint, const StoredFile& file,
                  const std::function<void()>& on_progress) {
+  verify_size(checkpoint, file);
   const DiskFile found = DiskFile::open(checkpoint / file.name);
-  if (found.size() != file.bytes) {
-    throw Error("{} has {} bytes, but {} were written.", file.name, found.size(), file.bytes);
-  }
   Checksum checksum;
   std::string chunk;
   for (std::uint64_t done = 0; done < file.bytes; done += chunk.size()) {

@@ -55,6 +55,7 @@ struct Manifest {
   std::optional<double> best{};
   std::vector<StoredFile> files{};
   std::int64_t version = 1;  // The lowest version of the format that can hold this checkpoint.
+  std::optional<std::int64_t> non_finite{};  // How many of the tensors' values are NaN or infinite.
 
   bool operator==(const Manifest&) const = default;
 };
@@ -71,6 +72,7 @@ std::string encode_manifest(const Manifest& manifest);
 // The functions below throw an Error that says what is wrong.
 Manifest decode_manifest(std::string_view text);
 Manifest read_manifest(const std::filesystem::path& checkpoint);
+void verify_size(const std::filesystem::path& checkpoint, const StoredFile& file);
 void verify_file(const std::filesystem::path& checkpoint, const StoredFile& file,
                  const std::function<void()>& on_progress);
 

@@ -8,10 +8,13 @@ add_library(ddplaunch_plain STATIC
   comm/shm/collectives.cpp
   comm/shm/exchange.cpp
   data/batch_sampler.cpp
+  data/current_slices.cpp
   data/prefetcher.cpp
+  formats/non_finite.cpp
   formats/pickle.cpp
   formats/pickled_tensors.cpp
   formats/safetensors.cpp
+  formats/zip_directory.cpp
   metrics/metric_files.cpp
   metrics/report.cpp
   metrics/stragglers.cpp
@@ -33,12 +36,18 @@ endif()
 
 add_library(ddplaunch_runtime OBJECT
   ${cuda_sources}
+  autograd/collectives.cpp
+  autograd/forward_record.cpp
+  autograd/gradient_hooks.cpp
   autograd/graph.cpp
+  autograd/recomputation.cpp
   check/collective_checks.cpp
   check/self_check.cpp
   check/training_check.cpp
   checkpoint/checkpointer.cpp
   checkpoint/load_plan.cpp
+  checkpoint/loader_state.cpp
+  checkpoint/optimizer_kinds.cpp
   checkpoint/optimizer_state.cpp
   checkpoint/state.cpp
   checkpoint/rank_files.cpp
@@ -53,7 +62,9 @@ add_library(ddplaunch_runtime OBJECT
   comm/rendezvous.cpp
   comm/shm/backend.cpp
   comm/world.cpp
+  compat/operator_modes.cpp
   data/loader.cpp
+  data/sources.cpp
   data/upload.cpp
   device/device.cpp
   formats/safetensors_file.cpp
@@ -70,15 +81,20 @@ add_library(ddplaunch_runtime OBJECT
   model/shard_guard.cpp
   model/unreduced_gradients.cpp
   optim/adam.cpp
+  optim/averaged_weights.cpp
+  optim/elementwise.cpp
   optim/sgd.cpp
   optim/step.cpp
+  parallel/buffer_sync.cpp
   parallel/clip.cpp
   parallel/data_parallel.cpp
+  parallel/finite_check.cpp
   parallel/health.cpp
   parallel/parameter.cpp
   parallel/random_streams.cpp
   parallel/reducer.cpp
   parallel/replica.cpp
+  parallel/step_skipper.cpp
   runtime/checkpoints.cpp
   runtime/closing.cpp
   runtime/context.cpp
@@ -90,7 +106,9 @@ add_library(ddplaunch_runtime OBJECT
   status/launcher_link.cpp
   status/stacks.cpp
   weights/export_weights.cpp
+  weights/float8.cpp
   weights/load_weights.cpp
+  weights/weight_files.cpp
   worker.cpp)
 target_include_directories(ddplaunch_runtime PUBLIC ${public_dirs} PRIVATE compat/gloo_headers)
 target_link_libraries(ddplaunch_runtime PUBLIC ddplaunch_plain torch Boost::json)
@@ -99,7 +117,7 @@ if(DDPLAUNCH_WITH_CUDA)
 endif()
 # Even precompiled, LibTorch's headers cost each compilation 5 seconds, so files go in batches.
 set_target_properties(ddplaunch_runtime PROPERTIES UNITY_BUILD ON)
-ddplaunch_batch_size(ddplaunch_runtime 15)
+ddplaunch_batch_size(ddplaunch_runtime 13)
 target_precompile_headers(ddplaunch_runtime PRIVATE
   <ATen/ATen.h>
   <torch/csrc/autograd/function.h>

@@ -85,6 +85,7 @@ std::string run_trainer(TrainerEntry linked_in, detail::Runtime& runtime,
     runtime.profile.finish();
     controller.wait_for_writes();
     runtime.registry.unreduced.require_unchanged();
+    runtime.parallel.finite_check().require_finite_on_this_rank();
     for (const c10::Device device : group.devices()) synchronize(device);
     runtime.audit.run(group.devices(), "at exit");
     group.checker().begin(kEndOfJob);
@@ -144,7 +145,9 @@ int run_rank(TrainerEntry linked_in, char** trainer_argv, LauncherLink& link) {
       Context context(runtime);
       or_exit(link, [&] { check.run(context, world.group()); });
     } else {
+      link.advice_for = std::bind_front(&CurrentSlices::advice_for, &runtime.slices);
       summary = or_exit(link, [&] { return run_trainer(linked_in, runtime, link); });
+      link.advice_for = nullptr;
     }
     steps = runtime.controller.steps();
     code = runtime.controller.exit_code().value_or(kExitSuccess);

@@ -4,6 +4,7 @@
 #include <iostream>
 
 #include "common/error.h"
+#include "common/files.h"
 #include "common/units.h"
 #include "launcher/cli/commands.h"
 #include "launcher/report/job_text.h"
@@ -48,18 +49,23 @@ Finding examine(const std::filesystem::path& checkpoint) {
     for (const auto& file : files) verify_file(checkpoint, file, [] {});
   } catch (const Error& error) {
     const bool is_newer = dynamic_cast<const proto::NewerFormat*>(&error) != nullptr;
-    finding.integrity = is_newer ? "unknown" : "damaged";
+    const auto* unread = dynamic_cast<const FileError*>(&error);
+    const bool is_unreadable = unread != nullptr && !unread->is_missing();
+    finding.integrity = is_newer || is_unreadable ? "unknown" : "damaged";
     finding.problem = error.what();
   }
   return finding;
 }
 
 std::string finding_as_row(const Finding& finding) {
-  const std::string state = finding.integrity + (finding.problem ? ": " + *finding.problem : "");
+  std::string state = finding.integrity + (finding.problem ? ": " + *finding.problem : "");
   if (!finding.manifest) {
     return fmt::format(kCheckpointRow, finding.name, "-", "-", "-", "-", state);
   }
   const proto::Manifest& manifest = *finding.manifest;
+  if (const std::int64_t count = manifest.non_finite.value_or(0); count > 0) {
+    state += fmt::format(" ({} values are not finite)", count);
+  }
   return fmt::format(kCheckpointRow, finding.name, manifest.step, manifest.world_size,
                      format_bytes(finding.bytes), local_time(manifest.time),
                      state + (manifest.best ? fmt::format(" (value {:g})", *manifest.best) : ""));
@@ -75,7 +81,8 @@ std::string finding_as_json(const Finding& finding) {
                    {"world_size", manifest->world_size},
                    {"bytes", finding.bytes},
                    {"time", manifest->time},
-                   {"best", boost::json::value_from(manifest->best)}});
+                   {"best", boost::json::value_from(manifest->best)},
+                   {"non_finite", boost::json::value_from(manifest->non_finite)}});
   }
   return proto::valid_json(fields) + '\n';
 }

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "common/error.h"
+#include "worker/autograd/recomputation.h"
 
 namespace ddplaunch {
 namespace {
@@ -16,7 +17,7 @@ using torch::autograd::Node;
 // Calls `visit` once for each node. Its second argument is null unless the node is a collective.
 template <class Visit>
 void walk_graph(const at::Tensor& loss, Visit visit) {
-  std::vector<std::pair<const Node*, CollectiveNode*>> unvisited;
+  std::vector<std::pair<Node*, CollectiveNode*>> unvisited;
   ska::flat_hash_map<const Node*, CollectiveNode*> seen;
   const auto reach = [&](Node* node) -> CollectiveNode* {
     if (node == nullptr) return nullptr;
@@ -47,7 +48,18 @@ void walk_graph(const at::Tensor& loss, Visit visit) {
 
 std::int64_t CollectiveNode::next_number() {
   static std::atomic<std::int64_t> last = 0;
-  return ++last;
+  return Recomputation::is_rerunning() ? 0 : ++last;  // A rerun's nodes never run.
+}
+
+void CollectiveNode::in_order(const std::function<void()>& work) {
+  schedule_ != nullptr ? schedule_->run(*this, work) : work();
+}
+
+at::Tensor CollectiveNode::exchange_gradient(
+    const at::Tensor& gradient,
+    const std::function<at::Tensor(const at::Tensor&)>& exchange) const {
+  const double scale = schedule_ != nullptr ? schedule_->deferred_scale : 1;
+  return scale == 1 ? exchange(gradient) : exchange(gradient * scale) / scale;
 }
 
 CollectiveSchedule::CollectiveSchedule(const std::vector<CollectiveNode*>& found) : order_(found) {
@@ -76,7 +88,7 @@ void CollectiveSchedule::run(const CollectiveNode& node, const std::function<voi
   const auto place = static_cast<std::size_t>(std::ranges::find(order_, &node) - order_.begin());
   if (place < begun_) {
     throw Error(
-        "backward came to {} out of turn, which the other ranks cannot follow. Run the forward of "
+        "backward came to {} out of order, which the other ranks cannot follow. Run the forward of "
         "Sharded and SyncBatchNorm modules on one thread, and keep parallel branches with them on "
         "one device.",
         node.name());
@@ -99,9 +111,11 @@ Graph graph_of(const at::Tensor& loss) {
   if (!loss.requires_grad()) return {};
   if (loss.is_leaf()) return {.leaves = {loss}};
   Graph graph;
-  walk_graph(loss, [&](const Node& node, CollectiveNode* collective) {
+  walk_graph(loss, [&](Node& node, CollectiveNode* collective) {
     if (const at::Tensor* leaf = leaf_at(&node)) graph.leaves.push_back(*leaf);
     if (collective != nullptr) graph.collective_nodes.push_back(collective);
+    if (has_gradient_hooks(node)) graph.nodes_with_hooks.push_back(&node);
+    if (is_custom_function(node)) graph.has_custom_functions = true;
   });
   return graph;
 }

@@ -28,11 +28,18 @@ class CollectiveNode : public torch::autograd::Node {
   virtual CollectiveNode* partner() const { return nullptr; }
   // True if the other ranks' losses depend on this rank's input.
   virtual bool couples_ranks() const { return false; }
+  // True if that also holds for a rank with no samples.
+  virtual bool couples_empty_ranks() const { return false; }
   // True if input i is the gradient of the parameter behind edge i.
   virtual bool inputs_match_edges() const { return false; }
 
  protected:
   CollectiveSchedule* schedule() const { return schedule_; }  // Null outside of ctx.backward.
+  // Runs `work` at this node's place in the schedule, if there is a schedule.
+  void in_order(const std::function<void()>& work);
+  // Passes `gradient` to `exchange`, which sums over the ranks, in a unit that all ranks share.
+  at::Tensor exchange_gradient(const at::Tensor& gradient,
+                               const std::function<at::Tensor(const at::Tensor&)>& exchange) const;
 
  private:
   friend class CollectiveSchedule;
@@ -67,6 +74,7 @@ class CollectiveSchedule {
   void run_remaining_with_zeros() { advance_to(order_.size()); }
 
   std::function<void()> after_last_node;
+  double deferred_scale = 1;  // As in BackwardPlan.
   // Equal on all ranks. An FSDP parameter that is not listed gets no gradient.
   std::unordered_map<TensorId, ShardReduction> shard_reductions;
 
@@ -83,6 +91,8 @@ class CollectiveSchedule {
 struct Graph {
   std::vector<at::Tensor> leaves{};  // The tensors whose .grad() loss.backward() would add to.
   std::vector<CollectiveNode*> collective_nodes{};  // They live as long as the loss does.
+  std::vector<torch::autograd::Node*> nodes_with_hooks{};
+  bool has_custom_functions = false;
 };
 
 Graph graph_of(const at::Tensor& loss);

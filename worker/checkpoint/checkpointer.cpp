@@ -46,11 +46,13 @@ CheckpointOptions checked(const ProcessGroup& group, const std::filesystem::path
 
 Checkpointer::Checkpointer(const ProcessGroup& group, const StatusReporter& status,
                            ParameterRegistry& registry, RandomStreams& random,
-                           const std::filesystem::path& directory, const CheckpointOptions& options)
+                           FiniteCheck& finite_check, const std::filesystem::path& directory,
+                           const CheckpointOptions& options)
     : group_(group),
       status_(status),
       registry_(registry),
       random_(random),
+      finite_check_(finite_check),
       options_(checked(group, directory, options)),
       tracked_(registry),
       store_(group, status, directory, options.read_only),
@@ -117,6 +119,13 @@ std::optional<std::int64_t> Checkpointer::restore() {
   const bool is_resized = found->world_size != group_.size();
   log_info(fmt::format("resumed from {}, after step {}{}.", found->path.string(), step,
                        is_resized ? fmt::format(" at a world size of {}", found->world_size) : ""));
+  if (found->non_finite > 0) {
+    log_warning(
+        fmt::format("{} of its values are NaN or infinite. Unless those are masks, move it away, "
+                    "to resume from "
+                    "the last finite one. ddplaunch inspect shows which that is.",
+                    found->non_finite));
+  }
   if (is_resized && tracked_.has_any_per_rank()) {
     log_warning("of what is tracked per rank, new ranks have nothing, and the rest is dropped.");
   }
@@ -157,14 +166,16 @@ void Checkpointer::save(std::int64_t step, std::function<void()> on_disk) {
 void Checkpointer::write(const StateDict& state, std::int64_t step, std::optional<double> best,
                          std::function<void()> on_disk) {
   synchronize_stream(group_.device());  // This wait counts as the step's time, not the save's.
+  finite_check_.check_all();
+  finite_check_.require_finite();
   const RankFiles files = select_rank_files(state, group_, registry_);
   require_same_layout(files, group_);
-  const auto unequal = find_unequal(state, group_);
-  if (unequal && group_.rank() == 0 && !std::exchange(has_warned_of_unequal_, true)) {
+  for (const std::string& key : find_unequal(state, group_, registry_)) {
+    if (group_.rank() != 0 || !unequal_names_.insert(key.substr(0, key.find('/'))).second) continue;
     log_warning(fmt::format(
         "'{}' differs between ranks, but all will get rank 0's back. For a value of which each "
-        "rank has its own, use track_per_rank.",
-        *unequal));
+        "rank has its own, use track_per_rank. For an average of weights, use AveragedWeights.",
+        key));
   }
   store_.start_write(files,
                      {.step = step,

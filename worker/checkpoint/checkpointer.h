@@ -12,6 +12,7 @@
 
 #include "worker/checkpoint/store.h"
 #include "worker/checkpoint/tracked.h"
+#include "worker/parallel/finite_check.h"
 #include "worker/parallel/random_streams.h"
 
 namespace ddplaunch::detail {
@@ -53,8 +54,8 @@ class Checkpointer {
  public:
   // Collective.
   Checkpointer(const ProcessGroup& group, const StatusReporter& status, ParameterRegistry& registry,
-               RandomStreams& random, const std::filesystem::path& directory,
-               const CheckpointOptions& options);
+               RandomStreams& random, FiniteCheck& finite_check,
+               const std::filesystem::path& directory, const CheckpointOptions& options);
 
   c10::Device device() const { return group_.device(); }
   const CheckpointOptions& options() const { return options_; }
@@ -87,6 +88,7 @@ class Checkpointer {
   const StatusReporter& status_;
   ParameterRegistry& registry_;
   RandomStreams& random_;
+  FiniteCheck& finite_check_;
   CheckpointOptions options_;
   Tracked tracked_;
   CheckpointStore store_;
@@ -94,7 +96,7 @@ class Checkpointer {
   std::optional<Best> goal_;
   bool awaits_restore_;
   std::set<std::string> untracked_names_;  // Names that restore() found, and that were not tracked.
-  bool has_warned_of_unequal_ = false;
+  std::set<std::string> unequal_names_;    // Each has had its warning.
 };
 
 }  // namespace ddplaunch::detail

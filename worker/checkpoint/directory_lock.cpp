@@ -2,12 +2,15 @@
 
 #include <fcntl.h>
 
+#include <algorithm>
+#include <limits>
 #include <utility>
 
 #include "common/environment.h"
 #include "common/files.h"
 #include "common/log.h"
 #include "common/random.h"
+#include "worker/checkpoint/retention.h"
 
 namespace ddplaunch {
 namespace {
@@ -17,6 +20,18 @@ namespace fs = std::filesystem;
 constexpr const char* kLockName = ".lock";
 constexpr std::string_view kStagingPrefix = ".unfinished-";
 constexpr std::size_t kTokenChars = 16;
+
+// Rank 0 has made these names itself, so they cannot be late.
+const Patience kBriefPatience{.for_access = std::chrono::milliseconds(500)};
+
+// A checkpoint without a valid manifest is the worst. One that cannot be read throws FileError.
+std::int64_t non_finite_in(const fs::path& checkpoint) try {
+  return proto::read_manifest(checkpoint).non_finite.value_or(0);
+} catch (const Error& error) {
+  const auto* unread = dynamic_cast<const FileError*>(&error);
+  if (unread != nullptr && !unread->is_missing()) throw;
+  return std::numeric_limits<std::int64_t>::max();
+}
 
 void create_lastingly(const fs::path& directory) {
   std::error_code error;
@@ -30,7 +45,7 @@ void create_lastingly(const fs::path& directory) {
                 directory.string(), error.message());
   }
   for (fs::path made = directory; made != existing; made = made.parent_path()) {
-    sync_directory(made.parent_path());
+    retry({}, [&] { sync_directory(made.parent_path()); });
   }
 }
 
@@ -39,10 +54,32 @@ void create_lastingly(const fs::path& directory) {
 DirectoryLock::DirectoryLock(fs::path directory) : directory_(std::move(directory)) {
   create_lastingly(directory_);
   take_lock();
+  remove_unfinished();
+  renames_ = can_rename_directories();
+}
+
+void DirectoryLock::remove_unfinished() const {
   std::error_code error;
   for (const auto& entry : fs::directory_iterator(directory_, error)) {
-    if (entry.path().filename().string().starts_with(kStagingPrefix)) remove_all(entry, error);
+    const std::string name = entry.path().filename();
+    if (name.starts_with(kStagingPrefix)) discard(name);
+    if (!name.starts_with(proto::kIncompletePrefix)) continue;
+    const std::string marked = name.substr(proto::kIncompletePrefix.size());
+    if (proto::CheckpointName::parse(marked)) discard(marked);
   }
+}
+
+// Mounted object stores refuse that, each with an error of its own.
+bool DirectoryLock::can_rename_directories() const {
+  const std::string before = staging_name(token_, 0);
+  const std::string after = before + "-renamed";
+  std::error_code cannot_tell;
+  std::error_code error;
+  if (create_directory(directory_ / before, cannot_tell)) {
+    rename(directory_ / before, directory_ / after, error);
+  }
+  discard(error ? before : after);
+  return !error;
 }
 
 void DirectoryLock::take_lock() {
@@ -78,59 +115,125 @@ void DirectoryLock::take_lock() {
 }
 
 std::string DirectoryLock::token_in(const fs::path& directory) {
-  return read_start_of(directory / kLockName, kTokenChars);
+  const DiskFile file = DiskFile::open(directory / kLockName);
+  return file.read_at(0, std::min<std::size_t>(file.size(), kTokenChars));
 }
 
 std::string DirectoryLock::staging_name(const std::string& token, std::int64_t number) {
   return fmt::format("{}{}-{}", kStagingPrefix, token, number);
 }
 
-void DirectoryLock::begin(const std::string& staging) const {
-  std::error_code error;
-  create_directory(directory_ / staging, error);
-  if (error) throw Error("cannot write to {}: {}.", directory_.string(), error.message());
+proto::CheckpointName DirectoryLock::name_for(const proto::Manifest& manifest) const {
+  const auto series = manifest.best ? proto::Series::kBest : proto::Series::kSteps;
+  return next_name(list_checkpoints(directory_, series), series, manifest.step);
+}
+
+fs::path DirectoryLock::incomplete_mark(const std::string& name) const {
+  return directory_ / (std::string(proto::kIncompletePrefix) + name);
+}
+
+void DirectoryLock::mark_incomplete(const std::string& name) const {
+  retry({}, [&] {
+    DiskFile::create(incomplete_mark(name)).sync();
+    sync_directory(directory_);
+  });
+}
+
+// A file server may give the lock to another job if it has not heard from this client.
+void DirectoryLock::require_still_ours() const {
+  std::string found;
+  try {
+    retry(kBriefPatience, [&] { found = token_in(directory_); });
+  } catch (const FileError& error) {
+    if (!error.is_missing()) throw;
+  }
+  if (found == token_) return;
+  throw Error("another job has taken over {}, or its {} has been removed.", directory_.string(),
+              kLockName);
+}
+
+std::string DirectoryLock::begin(const std::string& staging,
+                                 const proto::CheckpointName& name) const {
+  require_still_ours();
+  if (!renames_) mark_incomplete(name.text());
+  std::string made = renames_ ? staging : name.text();
+  retry(kBriefPatience, [&] {
+    std::error_code error;
+    create_directory(directory_ / made, error);
+    if (error) throw FileError("write to", directory_, error.value());
+  });
+  return made;
 }
 
 void DirectoryLock::discard(const std::string& staging) const {
   std::error_code left_for_the_next_job;
   remove_all(directory_ / staging, left_for_the_next_job);
+  if (!left_for_the_next_job && !staging.starts_with(kStagingPrefix)) {
+    fs::remove(incomplete_mark(staging), left_for_the_next_job);
+  }
 }
 
-proto::CheckpointName DirectoryLock::commit(const std::string& staging,
-                                            const proto::Manifest& manifest) const {
-  // A file server may give the lock to another job if it has not heard from this client.
-  if (token_in(directory_) != token_) {
-    throw Error("another job has taken over {}, or its {} has been removed.", directory_.string(),
-                kLockName);
-  }
-  DiskFile file = DiskFile::create(directory_ / staging / proto::kManifestName);
-  file.append(encode_manifest(manifest));
-  file.sync();
-  sync_directory(directory_ / staging);
+void DirectoryLock::commit(const std::string& staging, const proto::CheckpointName& name,
+                           const proto::Manifest& manifest) const {
+  require_still_ours();
+  retry(kBriefPatience, [&] {
+    DiskFile file = DiskFile::create(directory_ / staging / proto::kManifestName);
+    file.append(encode_manifest(manifest));
+    file.sync();
+    sync_directory(directory_ / staging);
+  });
+  retry(kBriefPatience, [&] {
+    std::error_code error;
+    std::error_code unknown;
+    if (!renames_) {
+      fs::remove(incomplete_mark(staging), error);
+    } else if (exists(directory_ / staging, unknown) ||
+               !exists(directory_ / name.text(), unknown)) {
+      // A server may report an error for a rename that it has carried out.
+      rename(directory_ / staging, directory_ / name.text(), error);
+    }
+    if (error) throw FileError("write to", directory_, error.value());
+  });
+  retry(kBriefPatience, [&] { sync_directory(directory_); });
+}
 
-  const auto series = manifest.best ? proto::Series::kBest : proto::Series::kSteps;
-  const auto name = next_name(list_checkpoints(directory_, series), series, manifest.step);
+// A half-removed checkpoint must never look like a checkpoint.
+void DirectoryLock::remove(const std::string& name) const {
+  if (!renames_) {
+    mark_incomplete(name);
+    discard(name);
+    return;
+  }
+  const std::string doomed = std::string(kStagingPrefix) + name;
   std::error_code error;
-  rename(directory_ / staging, directory_ / name.text(), error);
-  if (error) throw Error("cannot write to {}: {}.", directory_.string(), error.message());
-  sync_directory(directory_);
-  return name;
+  rename(directory_ / name, directory_ / doomed, error);
+  if (error) throw FileError("remove", directory_ / name, error.value());
+  discard(doomed);
 }
 
 void DirectoryLock::remove_old(const proto::CheckpointName& newest, int keep,
-                               const std::set<proto::CheckpointName>& damaged) const {
-  for (const proto::CheckpointName& name : list_checkpoints(directory_, newest.series)) {
-    if (name > newest || damaged.contains(name) || keep-- > 0) continue;
-    // The rename comes first, so that a half-removed checkpoint never has a checkpoint's name.
-    const std::string doomed = std::string(kStagingPrefix) + name.text();
-    std::error_code error;
-    rename(directory_ / name.text(), directory_ / doomed, error);
-    if (error) {
-      log_warning(fmt::format("cannot remove {}: {}.", (directory_ / name.text()).string(),
-                              error.message()));
-    }
-    discard(doomed);
+                               const std::set<proto::CheckpointName>& damaged) const try {
+  std::vector<proto::CheckpointName> names = list_checkpoints(directory_, newest.series);
+  std::erase_if(names, [&](const auto& name) { return name > newest || damaged.contains(name); });
+  if (std::ssize(names) <= keep) return;
+  require_still_ours();
+  std::vector<std::int64_t> non_finite;
+  non_finite.reserve(names.size());
+  for (const auto& name : names) {
+    // Nothing is better than a finite checkpoint, so the older ones need not be read.
+    const bool has_finite = std::ranges::count(non_finite, 0) > 0;
+    non_finite.push_back(has_finite ? 0 : non_finite_in(directory_ / name.text()));
   }
+  for (const std::size_t index :
+       checkpoints_to_remove(non_finite, static_cast<std::size_t>(keep))) {
+    try {
+      remove(names[index].text());
+    } catch (const FileError& error) {
+      log_warning(error.what());
+    }
+  }
+} catch (const Error& error) {
+  log_warning(fmt::format("{} No old checkpoint was removed.", error.what()));
 }
 
 }  // namespace ddplaunch

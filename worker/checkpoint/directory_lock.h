@@ -18,24 +18,36 @@ class DirectoryLock {
 
   // Unique to this lock. A rank that reads the same token is seeing the same directory.
   const std::string& token() const { return token_; }
+  // Throws FileError.
   static std::string token_in(const std::filesystem::path& directory);
+
+  proto::CheckpointName name_for(const proto::Manifest& manifest) const;
 
   // The ranks write their files to a staging directory, which readers ignore.
   static std::string staging_name(const std::string& token, std::int64_t number);
-  void begin(const std::string& staging) const;
+  // Creates it, and returns its name. That is `name` itself where directories cannot be renamed.
+  std::string begin(const std::string& staging, const proto::CheckpointName& name) const;
   void discard(const std::string& staging) const;
   // Turns a staging directory into a checkpoint atomically. Returns when that is on disk.
-  proto::CheckpointName commit(const std::string& staging, const proto::Manifest& manifest) const;
-  // Keeps `keep` checkpoints up to `newest`. Damaged ones are kept too, and are not counted.
+  void commit(const std::string& staging, const proto::CheckpointName& name,
+              const proto::Manifest& manifest) const;
+  // Keeps `keep` checkpoints up to `newest`. The last finite one and damaged ones are kept too.
   void remove_old(const proto::CheckpointName& newest, int keep,
                   const std::set<proto::CheckpointName>& damaged) const;
 
  private:
   void take_lock();
+  void remove_unfinished() const;
+  bool can_rename_directories() const;
+  void require_still_ours() const;
+  std::filesystem::path incomplete_mark(const std::string& name) const;
+  void mark_incomplete(const std::string& name) const;
+  void remove(const std::string& name) const;
 
   std::filesystem::path directory_;
   FileDescriptor lock_;
   std::string token_;
+  bool renames_ = true;
 };
 
 }  // namespace ddplaunch

@@ -1,5 +1,7 @@
 #include "worker/checkpoint/load_plan.h"
 
+#include <ATen/ATen.h>
+
 #include <utility>
 
 namespace ddplaunch {
@@ -23,6 +25,19 @@ std::set<std::string> LoadPlan::names() const {
 
 void LoadPlan::fill(const std::string& key, const at::Tensor& target) {
   fill(key, target, registry_.fsdp_sharding_of(target), [target] { return target; });
+}
+
+void LoadPlan::fill_or_resize(const std::string& key, const at::Tensor& target, bool is_resized) {
+  if (!has(key) || (!is_resized && !has(key_of_resized_mark(key))) ||
+      stored_.at(key).shape == target.sizes()) {
+    fill(key, target);
+    return;
+  }
+  const at::Tensor like = at::empty({}, target.dtype()).expand(stored_.at(key).shape);
+  fill(key, like, nullptr, [target, like] {
+    target.set_data(at::empty(like.sizes(), target.options()));
+    return target;
+  });
 }
 
 void LoadPlan::fill(const std::string& key, const at::Tensor& like, const ShardSpec* sharding,

@@ -13,6 +13,11 @@
 
 namespace ddplaunch {
 
+// A checkpoint has this key for a tensor whose shape has changed since it was tracked.
+inline std::string key_of_resized_mark(const std::string& key) {
+  return "ddplaunch/resized/" + key;
+}
+
 // A restore in two stages. First each tracked item says what it needs, which changes nothing. If
 // all items fit, run() then overwrites them.
 class LoadPlan {
@@ -30,9 +35,17 @@ class LoadPlan {
 
   // Each of these adds a problem if the key is absent, or has another dtype or shape.
   void fill(const std::string& key, const at::Tensor& target);
+  // If the checkpoint says that the tensor was resized, or if `is_resized`, it gets the stored
+  // shape.
+  void fill_or_resize(const std::string& key, const at::Tensor& target, bool is_resized);
   // With `sharding`, the target gets only this rank's shard.
   void fill(const std::string& key, const at::Tensor& like, const ShardSpec* sharding,
             std::function<at::Tensor()> target);
+  // For a number that a checkpoint need not have.
+  template <class Number>
+  std::optional<Number> number_if_any(const std::string& key) {
+    return has(key) ? number<Number>(key) : std::nullopt;
+  }
   template <class Number>
   std::optional<Number> number(const std::string& key) {
     const auto* found = claim(key, c10::CppTypeToScalarType<Number>::value, at::IntArrayRef());

@@ -1,131 +1,16 @@
-#include <c10/util/Type.h>
-#include <torch/optim/adagrad.h>
-#include <torch/optim/adam.h>
-#include <torch/optim/adamw.h>
-#include <torch/optim/rmsprop.h>
-#include <torch/optim/sgd.h>
-
-#include <array>
-#include <cstdint>
-#include <memory>
+#include <map>
 #include <set>
-#include <variant>
-#include <vector>
 
 #include "common/error.h"
+#include "worker/checkpoint/optimizer_kinds.h"
 #include "worker/checkpoint/state.h"
 
 namespace ddplaunch {
 namespace {
 
-namespace optim = torch::optim;
-
-// We store the fields of LibTorch's optimizers by name. Its own files use addresses and positions.
-struct OptimizerField {
-  const char* name;
-  std::variant<double*, bool*, std::int64_t*, at::Tensor*> place;
-};
-using OptimizerFields = std::vector<OptimizerField>;
-
-struct OptimizerKind {
-  const char* name;
-  bool (*includes)(const torch::optim::Optimizer&);
-  OptimizerFields (*options)(torch::optim::OptimizerOptions&);
-  OptimizerFields (*state)(torch::optim::OptimizerParamState&);
-  std::unique_ptr<torch::optim::OptimizerParamState> (*new_state)();
-};
-
-template <class Options>
-  requires std::same_as<Options, optim::AdamOptions> || std::same_as<Options, optim::AdamWOptions>
-OptimizerFields fields_of(Options& options) {
-  return {{"lr", &options.lr()},
-          {"beta1", &std::get<0>(options.betas())},
-          {"beta2", &std::get<1>(options.betas())},
-          {"eps", &options.eps()},
-          {"weight_decay", &options.weight_decay()},
-          {"amsgrad", &options.amsgrad()}};
-}
-
-template <class Moments>
-  requires std::same_as<Moments, optim::AdamParamState> ||
-           std::same_as<Moments, optim::AdamWParamState>
-OptimizerFields fields_of(Moments& state) {
-  return {{"step", &state.step()},
-          {"exp_avg", &state.exp_avg()},
-          {"exp_avg_sq", &state.exp_avg_sq()},
-          {"max_exp_avg_sq", &state.max_exp_avg_sq()}};
-}
-
-OptimizerFields fields_of(optim::SGDOptions& options) {
-  return {{"lr", &options.lr()},
-          {"momentum", &options.momentum()},
-          {"dampening", &options.dampening()},
-          {"weight_decay", &options.weight_decay()},
-          {"nesterov", &options.nesterov()}};
-}
-
-OptimizerFields fields_of(optim::SGDParamState& state) {
-  return {{"momentum_buffer", &state.momentum_buffer()}};
-}
-
-OptimizerFields fields_of(optim::RMSpropOptions& options) {
-  return {{"lr", &options.lr()},
-          {"alpha", &options.alpha()},
-          {"eps", &options.eps()},
-          {"weight_decay", &options.weight_decay()},
-          {"momentum", &options.momentum()},
-          {"centered", &options.centered()}};
-}
-
-OptimizerFields fields_of(optim::RMSpropParamState& state) {
-  return {{"step", &state.step()},
-          {"square_avg", &state.square_avg()},
-          {"momentum_buffer", &state.momentum_buffer()},
-          {"grad_avg", &state.grad_avg()}};
-}
-
-OptimizerFields fields_of(optim::AdagradOptions& options) {
-  return {{"lr", &options.lr()},
-          {"lr_decay", &options.lr_decay()},
-          {"weight_decay", &options.weight_decay()},
-          {"initial_accumulator_value", &options.initial_accumulator_value()},
-          {"eps", &options.eps()}};
-}
-
-OptimizerFields fields_of(optim::AdagradParamState& state) {
-  return {{"step", &state.step()}, {"sum", &state.sum()}};
-}
-
-template <class Optimizer, class Options, class ParamState>
-OptimizerKind optimizer_kind(const char* name) {
-  return {
-      .name = name,
-      .includes = [](const auto& any) { return dynamic_cast<const Optimizer*>(&any) != nullptr; },
-      .options = [](auto& any) { return fields_of(dynamic_cast<Options&>(any)); },
-      .state = [](auto& any) { return fields_of(dynamic_cast<ParamState&>(any)); },
-      .new_state = []() -> std::unique_ptr<optim::OptimizerParamState> {
-        return std::make_unique<ParamState>();
-      }};
-}
-
-const OptimizerKind& kind_of(const optim::Optimizer& optimizer) {
-  static const std::array kinds{
-      optimizer_kind<optim::AdamW, optim::AdamWOptions, optim::AdamWParamState>("AdamW"),
-      optimizer_kind<optim::Adam, optim::AdamOptions, optim::AdamParamState>("Adam"),
-      optimizer_kind<optim::SGD, optim::SGDOptions, optim::SGDParamState>("SGD"),
-      optimizer_kind<optim::RMSprop, optim::RMSpropOptions, optim::RMSpropParamState>("RMSprop"),
-      optimizer_kind<optim::Adagrad, optim::AdagradOptions, optim::AdagradParamState>("Adagrad")};
-  for (const OptimizerKind& kind : kinds) {
-    if (kind.includes(optimizer)) return kind;
-  }
-  throw Error(
-      "its class is {}, and only the state of AdamW, Adam, SGD, RMSprop and Adagrad is known. "
-      "Track it with a save and a load function.",
-      c10::demangle(typeid(optimizer).name()));
-}
-
-using torch::optim::OptimizerParamGroup;
 using torch::optim::OptimizerParamState;
+
+constexpr const char* kSparseSuffix = "_sparse_dim";
 
 void collect_fields(const OptimizerFields& fields, const std::string& prefix,
                     const at::Tensor& owner, const ShardSpec* owners_sharding, Entries& entries) {
@@ -143,13 +28,18 @@ void collect_fields(const OptimizerFields& fields, const std::string& prefix,
     if (!value.defined()) continue;
     const ShardSpec* sharding =
         std::holds_alternative<at::Tensor*>(place) ? owners_sharding : nullptr;
-    if (sharding != nullptr && value.sizes() != at::IntArrayRef(sharding->range.count)) {
+    if (sharding != nullptr && value.sizes() != sharding->shard_shape()) {
       throw Error(
           "it has state for all of {}, which is split among the ranks. Use ddplaunch::AdamW, "
           "Adam or SGD, and call ctx.replicate before restore().",
           sharding->name());
     }
     entries.push_back({prefix + name, value, owner, sharding});
+    if (const auto* held = std::get_if<at::Tensor*>(&place);
+        held != nullptr && (*held)->is_sparse()) {
+      entries.push_back(
+          {prefix + name + kSparseSuffix, tensor_of_number((*held)->sparse_dim()), owner});
+    }
   }
 }
 
@@ -169,14 +59,17 @@ void plan_field(LoadPlan& load_plan, const std::string& key, const at::Tensor& p
     return;
   }
   const ShardSpec* sharding = load_plan.registry().sharding_of(parameter);
-  load_plan.fill(key, parameter, sharding, [find = std::move(find), parameter, sharding] {
+  load_plan.fill(key, parameter, sharding, [find, parameter, sharding] {
     at::Tensor& moment = *find();
     if (moment.defined() && !moment.is_sparse()) return moment;
     // An optimizer creates its state in the same way, at its first step.
-    moment = sharding != nullptr ? at::empty({sharding->range.count}, parameter.options())
+    moment = sharding != nullptr ? at::empty(sharding->shard_shape(), parameter.options())
                                  : at::empty_like(parameter.detach());
     return moment;
   });
+  if (const auto dims = load_plan.number_if_any<std::int64_t>(key + kSparseSuffix)) {
+    load_plan.then([find = std::move(find), dims = *dims] { *find() = find()->to_sparse(dims); });
+  }
 }
 
 // `examples` has the names and types of what `real` will return.
@@ -200,14 +93,17 @@ class OptimizerState final : public State {
       : optimizer_(optimizer),
         kind_(kind_of(optimizer)),
         keys_(std::move(keys)),
-        registry_(registry) {}
+        registry_(registry),
+        first_groups_(optimizer.param_groups().size()) {}
 
   void collect(const std::string& name, Entries& entries) const override {
     entries.push_back({name + "/kind", tensor_of_bytes(kind_.name)});
     std::int64_t number = 0;
-    for (const auto& [group, members] : groups(name)) {
-      collect_fields(kind_.options(group->options()), prefix_of_group(name, number), {}, nullptr,
-                     entries);
+    for (const auto& [index, members] : groups(name)) {
+      if (index >= first_groups_) {
+        entries.push_back({prefix_of_group(name, number) + "was_added", tensor_of_number(true)});
+      }
+      collect_fields(options_of(index), prefix_of_group(name, number), {}, nullptr, entries);
       for (const auto& [prefix, parameter] : members) {
         entries.push_back({prefix + "group", tensor_of_number(number)});
         const auto state = optimizer_.state().find(id_of(parameter));
@@ -225,7 +121,7 @@ class OptimizerState final : public State {
       load_plan.add_problem(fmt::format("'{}' is {} in the checkpoint and {} here", name,
                                         bytes_in(*kind), kind_.name));
     }
-    for (const auto& [group, members] : groups(name)) {
+    for (const auto& [index, members] : plan_groups(name, load_plan)) {
       // A group's options follow its parameters, in whatever order the groups come.
       std::set<std::int64_t> numbers;
       for (const auto& [prefix, parameter] : members) {
@@ -238,9 +134,11 @@ class OptimizerState final : public State {
         load_plan.add_problem(fmt::format("'{}' has in one group what the checkpoint has in {}",
                                           name, numbers.size()));
       }
-      const auto options = [this, own = group] { return kind_.options(own->options()); };
+      const auto options = [this, own = index] { return options_of(own); };
       for (const std::int64_t number : numbers) {
-        plan_fields(load_plan, prefix_of_group(name, number), {}, options(), options);
+        load_plan.number_if_any<bool>(prefix_of_group(name, number) + "was_added");
+        plan_fields(load_plan, prefix_of_group(name, number), {},
+                    kind_.options(optimizer_.defaults()), options);
       }
     }
   }
@@ -250,10 +148,19 @@ class OptimizerState final : public State {
     std::string prefix;
     at::Tensor parameter;
   };
-  using Groups = std::vector<std::pair<OptimizerParamGroup*, std::vector<Member>>>;
+  // Each has its index among the optimizer's groups.
+  using Groups = std::vector<std::pair<std::size_t, std::vector<Member>>>;
+
+  OptimizerFields options_of(std::size_t group) const {
+    return kind_.options(optimizer_.param_groups().at(group).options());
+  }
 
   static std::string prefix_of_group(const std::string& name, std::int64_t number) {
     return fmt::format("{}/groups/{}/", name, number);
+  }
+
+  static std::string prefix_of_state(const std::string& name, const std::string& key) {
+    return fmt::format("{}/state/{}/", name, key);
   }
 
   // The groups that have parameters. A tied weight is listed once.
@@ -261,9 +168,9 @@ class OptimizerState final : public State {
     const auto keys = keys_();
     std::set<TensorId> seen;
     Groups all;
-    for (OptimizerParamGroup& group : optimizer_.param_groups()) {
+    for (std::size_t index = 0; index < optimizer_.param_groups().size(); ++index) {
       std::vector<Member> members;
-      for (const at::Tensor& parameter : group.params()) {
+      for (const at::Tensor& parameter : optimizer_.param_groups()[index].params()) {
         if (!seen.insert(id_of(parameter)).second) continue;
         const auto key = keys.find(id_of(parameter));
         if (key == keys.end()) {
@@ -272,11 +179,72 @@ class OptimizerState final : public State {
               "the parameter's name. Track the module before its optimizer, and both alike.",
               describe_shape(parameter.scalar_type(), parameter.sizes()));
         }
-        members.push_back({fmt::format("{}/state/{}/", name, key->second), parameter});
+        members.push_back({prefix_of_state(name, key->second.key), parameter});
       }
-      if (!members.empty()) all.emplace_back(&group, std::move(members));
+      if (!members.empty()) all.emplace_back(index, std::move(members));
     }
     return all;
+  }
+
+  // The groups that the optimizer will have. Those that the trainer has added since track() follow
+  // the checkpoint: the restore adds the ones that it has, and removes those that it lacks.
+  Groups plan_groups(const std::string& name, LoadPlan& load_plan) const {
+    Groups all = groups(name);
+    std::size_t count = optimizer_.param_groups().size();
+    while (!all.empty() && all.back().first >= first_groups_ &&
+           !load_plan.has(all.back().second[0].prefix + "group")) {
+      count = all.back().first;
+      all.pop_back();
+    }
+    load_plan.then([this, count] { remove_groups_after(count); });
+    for (const auto& [number, members] : groups_only_in(load_plan, name, all)) {
+      if (!load_plan.has(prefix_of_group(name, number) + "was_added")) {
+        load_plan.add_problem(fmt::format(
+            "'{}' has more parameters in the checkpoint. If a call of add_param_group has added "
+            "them, make that call before restore()",
+            name));
+        continue;
+      }
+      std::vector<at::Tensor> parameters;
+      for (const Member& member : members) parameters.push_back(member.parameter);
+      load_plan.then([this, parameters] { optimizer_.add_param_group(parameters); });
+      for (const auto& [prefix, parameter] : members) {
+        // It has taken steps, so the trainer has unfrozen it when it added the group.
+        if (has_state(load_plan, prefix))
+          load_plan.then([own = parameter] { own.requires_grad_(true); });
+      }
+      all.emplace_back(count++, members);
+    }
+    return all;
+  }
+
+  // By their numbers in the checkpoint.
+  std::map<std::int64_t, std::vector<Member>> groups_only_in(LoadPlan& load_plan,
+                                                             const std::string& name,
+                                                             const Groups& present) const {
+    std::map<std::string, at::Tensor> absent;  // Sorted, as all ranks need the same order.
+    for (const auto& [id, entry] : keys_()) absent[prefix_of_state(name, entry.key)] = entry.tensor;
+    for (const auto& [index, members] : present) {
+      for (const Member& member : members) absent.erase(member.prefix);
+    }
+    std::map<std::int64_t, std::vector<Member>> found;
+    for (const auto& [prefix, parameter] : absent) {
+      if (const auto number = load_plan.number_if_any<std::int64_t>(prefix + "group")) {
+        found[*number].push_back({prefix, parameter});
+      }
+    }
+    return found;
+  }
+
+  void remove_groups_after(std::size_t count) const {
+    for (auto& groups = optimizer_.param_groups(); groups.size() > count; groups.pop_back()) {
+      for (const at::Tensor& parameter : groups.back().params())
+        optimizer_.state().erase(id_of(parameter));
+    }
+  }
+
+  bool has_state(const LoadPlan& load_plan, const std::string& prefix) const {
+    return load_plan.has(prefix + kind_.state(*kind_.new_state())[0].name);
   }
 
   void plan_state(LoadPlan& load_plan, const std::string& prefix,
@@ -284,7 +252,7 @@ class OptimizerState final : public State {
     TensorId address = id_of(parameter);
     const auto example = kind_.new_state();
     const OptimizerFields fields = kind_.state(*example);
-    if (!load_plan.has(prefix + fields[0].name)) {  // The parameter had no state.
+    if (!has_state(load_plan, prefix)) {
       load_plan.then([this, address] { optimizer_.state().erase(address); });
       return;
     }
@@ -299,6 +267,7 @@ class OptimizerState final : public State {
   const OptimizerKind& kind_;
   ParameterKeys keys_;
   ParameterRegistry& registry_;
+  std::size_t first_groups_;  // How many groups the optimizer had when it was tracked.
 };
 
 }  // namespace

@@ -1,94 +1,121 @@
 #include "worker/checkpoint/rank_files.h"
 
 #include <algorithm>
-#include <unordered_set>
+#include <unordered_map>
 
 #include "worker/checkpoint/save_plan.h"
 #include "worker/comm/collectives.h"
+#include "worker/formats/safetensors_file.h"
 #include "worker/formats/shards.h"
 
 namespace ddplaunch {
 namespace {
 
-constexpr std::size_t kMaxComparedBytes = std::size_t{64} << 10U;
+constexpr const char* kSaveCall = "a checkpoint's save";
+// A larger tensor is reduced to a checksum on its own device.
+constexpr std::size_t kMaxHashedBytes = std::size_t{64} << 10U;
 
 // Never negative, so that it can be negated.
 std::int64_t digest_of(std::string_view bytes) {
   return static_cast<std::int64_t>(std::hash<std::string_view>()(bytes) >> 1U);
 }
 
-std::int64_t digest_if_small(const at::Tensor& tensor) {
-  if (tensor.nbytes() > kMaxComparedBytes) return 0;
-  const at::Tensor values = tensor.detach().cpu().contiguous();
-  return digest_of({static_cast<const char*>(values.const_data_ptr()), values.nbytes()});
+std::int64_t digest_of(const at::Tensor& tensor) {
+  if (why_unsavable(tensor)) return 0;  // The snapshot will say that.
+  const at::Tensor values =
+      (tensor.nbytes() > kMaxHashedBytes ? checksum_of(tensor) : tensor.detach())
+          .cpu()
+          .contiguous();
+  return digest_of(
+      std::string_view(static_cast<const char*>(values.const_data_ptr()), values.nbytes()));
 }
 
-// Collective. The index of the first number that differs between ranks.
-std::optional<std::size_t> first_difference(const ProcessGroup& group,
-                                            std::vector<std::int64_t> numbers) {
-  const std::size_t count = numbers.size();
-  for (std::size_t index = 0; index < count; ++index) numbers.push_back(-numbers[index]);
-  all_reduce(group, numbers, Op::kMax, "a checkpoint's save");
-  for (std::size_t index = 0; index < count; ++index) {
-    if (numbers[index] != -numbers[count + index]) return index;
+// What a tensor is, as far as the replicas know.
+class Kinds {
+ public:
+  explicit Kinds(const ParameterRegistry& registry) : registry_(registry) {
+    for (const auto& [replica, buffers] : registry.buffers) {
+      for (const NamedTensor& buffer : buffers.list())
+        is_local_[id_of(buffer.tensor)] = buffers.are_local;
+    }
   }
-  return std::nullopt;
+
+  bool is_buffer(const Entry& entry) const { return is_local_.contains(id_of(entry.owner)); }
+
+  SaveItem::Kind of(const Entry& entry) const {
+    using enum SaveItem::Kind;
+    if (entry.sharding != nullptr) return kShard;
+    const auto place = registry_.place_of(entry.owner);
+    if (place && place->is_checked_for_drift) return kReplicated;
+    return is_buffer(entry) && (is_local_.at(id_of(entry.owner)) || entry.is_resized) ? kLocalBuffer
+                                                                                      : kOther;
+  }
+
+ private:
+  const ParameterRegistry& registry_;
+  std::unordered_map<TensorId, bool> is_local_;
+};
+
+void add_entry(const Entry& entry, std::map<std::string, at::Tensor>& file) {
+  if (const ShardSpec* sharding = entry.sharding) {
+    file[key_of_shard(entry.key, sharding->shape, sharding->range.first)] =
+        entry.tensor.detach().view(-1);
+    return;
+  }
+  file[entry.key] = entry.tensor;
+  if (entry.is_resized) file[key_of_resized_mark(entry.key)] = tensor_of_number(true);
 }
 
 }  // namespace
 
 RankFiles select_rank_files(const StateDict& state, const ProcessGroup& group,
                             const ParameterRegistry& registry) {
-  using enum SaveItem::Kind;
-  std::unordered_set<TensorId> local_buffers;
-  for (const auto& list_buffers : registry.local_buffers) {
-    for (const NamedTensor& buffer : list_buffers()) local_buffers.insert(id_of(buffer.tensor));
-  }
-  const auto kind_of = [&](const Entry& entry) {
-    if (entry.sharding != nullptr) return kShard;
-    const auto place = registry.place_of(entry.owner);
-    if (place && place->is_checked_for_drift) return kReplicated;
-    return local_buffers.contains(id_of(entry.owner)) ? kLocalBuffer : kOther;
-  };
+  const Kinds kinds(registry);
   std::vector<SaveItem> items;
   items.reserve(state.shared.size());
   for (const Entry& entry : state.shared) {
     const bool is_dense = entry.tensor.defined() && entry.tensor.layout() == at::kStrided;
-    items.push_back({kind_of(entry), is_dense ? entry.tensor.nbytes() : 0});
+    items.push_back({kinds.of(entry), is_dense ? entry.tensor.nbytes() : 0});
   }
   const std::vector<SaveTo> plan = plan_save(items, group.rank(), group.size());
 
   RankFiles files;
-  for (const Entry& entry : state.own) files.own[entry.key] = entry.tensor;
+  for (const Entry& entry : state.own) add_entry(entry, files.own);
   for (std::size_t index = 0; index < items.size(); ++index) {
-    const auto& [key, tensor, owner, sharding] = state.shared[index];
-    files.layout +=
-        fmt::format("{} {}\n", key, items[index].kind == kReplicated ? items[index].bytes : 0);
-    files.has_shards = files.has_shards || sharding != nullptr;
-    if (plan[index] == SaveTo::kRankFile) files.own[key] = tensor;
-    if (plan[index] != SaveTo::kSharedFile) continue;
-    files.shared[sharding != nullptr ? key_of_shard(key, sharding->shape, sharding->range.first)
-                                     : key] = tensor;
+    const Entry& entry = state.shared[index];
+    const bool is_replicated = items[index].kind == SaveItem::Kind::kReplicated;
+    files.layout += fmt::format("{} {}\n", entry.key, is_replicated ? items[index].bytes : 0);
+    files.has_shards = files.has_shards || entry.sharding != nullptr;
+    if (plan[index] == SaveTo::kRankFile) add_entry(entry, files.own);
+    if (plan[index] == SaveTo::kSharedFile) add_entry(entry, files.shared);
   }
   return files;
 }
 
 void require_same_layout(const RankFiles& files, const ProcessGroup& group) {
-  if (!first_difference(group, {digest_of(files.layout)})) return;
+  if (!differ_between_ranks(group, {digest_of(files.layout)}, kSaveCall)[0]) return;
   throw Error(
       "the ranks have different things to save. Track the same names on every rank, and step "
       "their optimizers alike.");
 }
 
-std::optional<std::string> find_unequal(const StateDict& state, const ProcessGroup& group) {
+std::vector<std::string> find_unequal(const StateDict& state, const ProcessGroup& group,
+                                      const ParameterRegistry& registry) {
+  if (group.size() == 1) return {};
+  const Kinds kinds(registry);
   std::vector<std::int64_t> digests;
   digests.reserve(state.shared.size());
   for (const Entry& entry : state.shared) {
-    digests.push_back(
-        entry.owner.defined() || entry.sharding != nullptr ? 0 : digest_if_small(entry.tensor));
+    // A replica's buffers are meant to become rank 0's.
+    const bool may_differ = kinds.of(entry) == SaveItem::Kind::kOther && !kinds.is_buffer(entry);
+    digests.push_back(may_differ ? digest_of(entry.tensor) : 0);
   }
-  const auto index = first_difference(group, digests);
-  return index ? std::optional(state.shared[*index].key) : std::nullopt;
+  const std::vector<bool> differs = differ_between_ranks(group, digests, kSaveCall);
+  std::vector<std::string> keys;
+  for (std::size_t index = 0; index < differs.size(); ++index) {
+    if (differs[index]) keys.push_back(state.shared[index].key);
+  }
+  return keys;
 }
 
 }  // namespace ddplaunch

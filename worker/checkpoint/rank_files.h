@@ -1,8 +1,8 @@
 #pragma once
 
 #include <map>
-#include <optional>
 #include <string>
+#include <vector>
 
 #include "worker/checkpoint/tracked.h"
 
@@ -23,7 +23,8 @@ RankFiles select_rank_files(const StateDict& state, const ProcessGroup& group,
 // Collective. Throws Error if the ranks' layouts differ.
 void require_same_layout(const RankFiles& files, const ProcessGroup& group);
 
-// Collective. Returns the key of a small shared value that is not equal on all ranks.
-std::optional<std::string> find_unequal(const StateDict& state, const ProcessGroup& group);
+// Collective. The keys of which only rank 0's value is saved, though other ranks have another.
+std::vector<std::string> find_unequal(const StateDict& state, const ProcessGroup& group,
+                                      const ParameterRegistry& registry);
 
 }  // namespace ddplaunch

@@ -2,6 +2,7 @@
 
 #include "common/files.h"
 #include "proto/manifest.h"
+#include "worker/formats/non_finite.h"
 #include "worker/formats/safetensors_file.h"
 
 namespace ddplaunch {
@@ -34,30 +35,50 @@ void Snapshot::take(const RankFiles& files, int rank) {
   const auto add = [&](std::string_view kind, const SafetensorsPlan& plan, char* start) {
     if (plan.fields.empty()) return;
     for (const auto& field : plan.fields) plan.copy_out(field, start + field.offset);
-    images_.push_back({proto::file_name_for(kind, rank), plan.head, {start, plan.data_bytes}});
+    images_.push_back(
+        {proto::file_name_for(kind, rank), plan.head, {start, plan.data_bytes}, plan.fields});
   };
   add(proto::kSharedFiles, shared, memory);
   add(proto::kRankFiles, own, memory + own_start);
 }
 
+std::int64_t Snapshot::count_non_finite() const {
+  std::int64_t count = 0;
+  for (const Image& image : images_) {
+    for (const safetensors::Field& field : image.fields) {
+      if (field.shape.empty() && field.dtype->type == at::kDouble) continue;
+      count += ddplaunch::count_non_finite(image.data.substr(field.offset, field.bytes),
+                                           field.dtype->type);
+    }
+  }
+  return count;
+}
+
+// After a failed write or fsync, nobody knows what the file holds. So a retry writes all of it.
 std::vector<proto::StoredFile> Snapshot::write(const std::filesystem::path& directory,
+                                               const Patience& patience,
                                                const std::function<void()>& on_progress) const {
   std::vector<proto::StoredFile> written;
   for (const Image& image : images_) {
-    DiskFile file = DiskFile::create(directory / image.name);
-    proto::Checksum checksum;
-    for (const std::string_view part : {std::string_view(image.head), image.data}) {
-      for (std::size_t done = 0; done < part.size(); done += kWriteChunkBytes) {
-        const std::string_view chunk = part.substr(done, kWriteChunkBytes);
-        checksum.add(chunk);
-        file.append(chunk);
-        on_progress();
-      }
-    }
-    file.sync();
-    written.push_back({image.name, file.size(), checksum.text()});
+    retry(patience, [&] { written.push_back(write(image, directory, on_progress)); });
   }
   return written;
+}
+
+proto::StoredFile Snapshot::write(const Image& image, const std::filesystem::path& directory,
+                                  const std::function<void()>& on_progress) {
+  DiskFile file = DiskFile::create(directory / image.name);
+  proto::Checksum checksum;
+  for (const std::string_view part : {std::string_view(image.head), image.data}) {
+    for (std::size_t done = 0; done < part.size(); done += kWriteChunkBytes) {
+      const std::string_view chunk = part.substr(done, kWriteChunkBytes);
+      checksum.add(chunk);
+      file.append(chunk);
+      on_progress();
+    }
+  }
+  file.sync();
+  return {image.name, file.size(), checksum.text()};
 }
 
 }  // namespace ddplaunch

@@ -7,9 +7,11 @@
 #include <thread>
 #include <vector>
 
+#include "common/files.h"
 #include "proto/manifest.h"
 #include "worker/checkpoint/rank_files.h"
 #include "worker/formats/host_buffer.h"
+#include "worker/formats/safetensors.h"
 
 namespace ddplaunch {
 
@@ -21,14 +23,21 @@ class Snapshot {
   void take(const RankFiles& files, int rank);
   // Touches no tensor and no device, so any thread may call it. The files are on disk afterwards.
   std::vector<proto::StoredFile> write(const std::filesystem::path& directory,
+                                       const Patience& patience,
                                        const std::function<void()>& on_progress) const;
+  // Leaves out plain numbers, as a best loss so far starts at infinity.
+  std::int64_t count_non_finite() const;
 
  private:
   struct Image {
     std::string name;
     std::string head;
     std::string_view data;
+    std::vector<safetensors::Field> fields;
   };
+
+  static proto::StoredFile write(const Image& image, const std::filesystem::path& directory,
+                                 const std::function<void()>& on_progress);
 
   HostBuffer memory_;
   std::vector<Image> images_;

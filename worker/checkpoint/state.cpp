@@ -2,7 +2,8 @@
 
 #include <bit>
 
-#include "worker/data/loader.h"
+#include "worker/compat/schedulers.h"
+#include "worker/formats/safetensors_file.h"
 #include "worker/model/model.h"
 #include "worker/parallel/random_streams.h"
 
@@ -11,59 +12,105 @@ namespace {
 
 class ModuleState final : public State {
  public:
-  explicit ModuleState(detail::ModuleRef module) : module_(module) {}
+  explicit ModuleState(detail::ModuleRef module) : module_(module) {
+    for (const NamedTensor& own : tensors_of(module_)) {
+      if (!own.is_parameter) first_shapes_[own.name()] = own.tensor.sizes().vec();
+    }
+  }
 
   void collect(const std::string& name, Entries& entries) const override {
     for (const NamedTensor& own : tensors_of(module_)) {
-      entries.push_back({name + '/' + own.names[0], own.tensor, own.tensor});
+      entries.push_back(
+          {name + '/' + own.name(), own.tensor, own.tensor, nullptr, is_resized(own)});
     }
   }
 
   void plan(const std::string& name, LoadPlan& load_plan) const override {
     for (const NamedTensor& own : tensors_of(module_)) {
-      load_plan.fill(name + '/' + own.names[0], own.tensor);
+      load_plan.fill_or_resize(name + '/' + own.name(), own.tensor, is_resized(own));
     }
   }
 
  private:
+  bool is_resized(const NamedTensor& own) const {
+    const auto first = first_shapes_.find(own.name());
+    return first != first_shapes_.end() && first->second != own.tensor.sizes();
+  }
+
   detail::ModuleRef module_;
+  std::unordered_map<std::string, std::vector<std::int64_t>> first_shapes_;  // Of the buffers.
 };
 
 // Follows the trainer's variable, which may be assigned a new tensor at every step.
 class TensorState final : public State {
  public:
-  explicit TensorState(const at::Tensor* tensor) : tensor_(tensor) {}
+  explicit TensorState(const at::Tensor* tensor) : tensor_(tensor) {
+    if (!why_unsavable(*tensor)) first_shape_ = tensor->sizes().vec();
+  }
 
   void collect(const std::string& name, Entries& entries) const override {
-    entries.push_back({name, *tensor_});
+    entries.push_back({.key = name, .tensor = *tensor_, .is_resized = is_resized()});
   }
 
   void plan(const std::string& name, LoadPlan& load_plan) const override {
-    load_plan.fill(name, *tensor_);
+    load_plan.fill_or_resize(name, *tensor_, is_resized());
   }
 
  private:
+  bool is_resized() const { return !why_unsavable(*tensor_) && first_shape_ != tensor_->sizes(); }
+
   const at::Tensor* tensor_;
+  std::vector<std::int64_t> first_shape_;
 };
 
-class LossScalerState final : public State {
+class AveragesState final : public State {
  public:
-  explicit LossScalerState(detail::ScalerState& scaler) : scaler_(scaler) {}
+  AveragesState(detail::Averages& averages, ParameterRegistry& registry)
+      : averages_(averages), registry_(registry) {}
 
   void collect(const std::string& name, Entries& entries) const override {
-    entries.push_back({name + "/scale", tensor_of_number(scaler_.scale)});
-    entries.push_back({name + "/steps_at_scale", tensor_of_number(scaler_.steps_at_scale)});
+    if (averages_.is_applied) throw Error("cannot save '{}': {}", name, kIsApplied);
+    for (const auto& one : averages_.all) {
+      entries.push_back(
+          {name + '/' + one.name, one.average, {}, registry_.fsdp_sharding_of(one.parameter)});
+    }
   }
 
   void plan(const std::string& name, LoadPlan& load_plan) const override {
-    const detail::ScalerState stored{
-        .scale = load_plan.number<double>(name + "/scale").value_or(0),
-        .steps_at_scale = load_plan.number<std::int64_t>(name + "/steps_at_scale").value_or(0)};
-    load_plan.then([this, stored] { scaler_ = stored; });
+    if (averages_.is_applied) load_plan.add_problem(fmt::format("'{}': {}", name, kIsApplied));
+    for (const auto& one : averages_.all) {
+      load_plan.fill(name + '/' + one.name, one.average, registry_.fsdp_sharding_of(one.parameter),
+                     [average = one.average] { return average; });
+    }
   }
 
  private:
-  detail::ScalerState& scaler_;
+  static constexpr const char* kIsApplied =
+      "the average is applied, so the module lacks its own weights. End that scope first.";
+
+  detail::Averages& averages_;
+  ParameterRegistry& registry_;
+};
+
+// Several numbers under one name.
+class FieldsState final : public State {
+ public:
+  template <class Number>
+  void add(const char* field, Number& number) {
+    using Stored = std::conditional_t<std::integral<Number>, std::int64_t, double>;
+    fields_.emplace_back(field, state_of(detail::Trackable::through<Stored>(number)));
+  }
+
+  void collect(const std::string& name, Entries& entries) const override {
+    for (const auto& [field, state] : fields_) state->collect(name + '/' + field, entries);
+  }
+
+  void plan(const std::string& name, LoadPlan& load_plan) const override {
+    for (const auto& [field, state] : fields_) state->plan(name + '/' + field, load_plan);
+  }
+
+ private:
+  std::vector<std::pair<const char*, StatePtr>> fields_;
 };
 
 template <class Number>
@@ -103,57 +150,6 @@ class BytesState final : public State {
   detail::Accessors<std::string> bytes_;
 };
 
-class LoaderState final : public State {
- public:
-  explicit LoaderState(LoaderPipeline& loader) : loader_(loader) {}
-
-  void collect(const std::string& name, Entries& entries) const override {
-    const auto add = [&](const char* field, std::int64_t value) {
-      entries.push_back({name + field, tensor_of_number(value)});
-    };
-    const LoaderPosition position = loader_.position();
-    add("/epoch", position.epoch);
-    add("/passes_done", position.passes_done);
-    add("/samples_done", position.samples_done);
-    add("/samples", static_cast<std::int64_t>(loader_.batching().samples));
-    if (const auto seed = loader_.batching().shuffle_seed) {
-      add("/shuffle_seed", std::bit_cast<std::int64_t>(*seed));
-    }
-  }
-
-  void plan(const std::string& name, LoadPlan& load_plan) const override {
-    const auto read = [&](const char* field) {
-      return load_plan.number<std::int64_t>(name + field).value_or(0);
-    };
-    const LoaderPosition position{.epoch = read("/epoch"),
-                                  .passes_done = read("/passes_done"),
-                                  .samples_done = read("/samples_done")};
-    const auto samples = static_cast<std::size_t>(read("/samples"));
-    std::optional<std::uint64_t> seed;
-    if (load_plan.has(name + "/shuffle_seed")) {
-      seed = std::bit_cast<std::uint64_t>(read("/shuffle_seed"));
-    }
-
-    // The data may change between epochs. Within an epoch, a change would repeat and skip samples.
-    const Batching& now = loader_.batching();
-    const bool is_alike =
-        samples == now.samples && seed.has_value() == now.shuffle_seed.has_value();
-    if (position.samples_done > 0 && !is_alike) {
-      load_plan.add_problem(fmt::format(
-          "'{}' is amid an epoch of {} {}samples in the checkpoint, and has {} {}samples here",
-          name, samples, seed ? "shuffled " : "", now.samples,
-          now.shuffle_seed ? "shuffled " : ""));
-    }
-    // The stored seed is used, because the trainer's seed may come from the clock.
-    load_plan.then([this, position, seed = seed && now.shuffle_seed ? seed : now.shuffle_seed] {
-      loader_.resume_at(position, seed);
-    });
-  }
-
- private:
-  LoaderPipeline& loader_;
-};
-
 constexpr const char* kSeedKey = "ddplaunch/seed";
 constexpr const char* kSharedGeneratorKey = "ddplaunch/shared_generator";
 
@@ -181,7 +177,30 @@ void plan_generator(const at::Generator& generator, const std::string& key, Load
 StatePtr state_of(detail::ModuleRef module) { return std::make_unique<ModuleState>(module); }
 StatePtr state_of(at::Tensor* tensor) { return std::make_unique<TensorState>(tensor); }
 StatePtr state_of(detail::ScalerState* scaler) {
-  return std::make_unique<LossScalerState>(*scaler);
+  auto state = std::make_unique<FieldsState>();
+  state->add("scale", scaler->scale);
+  state->add("steps_at_scale", scaler->steps_at_scale);
+  return state;
+}
+
+StatePtr state_of(torch::optim::LRScheduler* scheduler) {
+  auto state = std::make_unique<FieldsState>();
+  state->add("step_count", step_count_of(*scheduler));
+  return state;
+}
+
+StatePtr state_of(PlateauScheduler* scheduler) {
+  const PlateauState within = state_within(*scheduler);
+  auto state = std::make_unique<FieldsState>();
+  state->add("best", within.best);
+  state->add("num_bad_epochs", within.bad_epochs);
+  state->add("cooldown_counter", within.cooldown_left);
+  state->add("last_epoch", within.last_epoch);
+  return state;
+}
+
+StatePtr state_of(detail::Averages& averages, ParameterRegistry& registry) {
+  return std::make_unique<AveragesState>(averages, registry);
 }
 
 StatePtr state_of(detail::Accessors<std::int64_t> number) {
@@ -207,8 +226,6 @@ std::string bytes_in(const StoredTensor& stored) {
   stored.fill(at::from_blob(bytes.data(), stored.shape, at::kByte));
   return bytes;
 }
-
-StatePtr state_of(LoaderPipeline& loader) { return std::make_unique<LoaderState>(loader); }
 
 void collect_random_state(const RandomStreams& random, Entries& shared, Entries& own) {
   shared.push_back({kSeedKey, tensor_of_number(std::bit_cast<std::int64_t>(random.last_seed()))});

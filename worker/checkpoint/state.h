@@ -24,6 +24,7 @@ struct Entry {
   at::Tensor owner{};
   // Set if the tensor is only this rank's shard.
   const ShardSpec* sharding = nullptr;
+  bool is_resized = false;  // Since it was tracked.
 };
 using Entries = std::vector<Entry>;
 
@@ -37,8 +38,8 @@ class State {
 };
 
 using StatePtr = std::unique_ptr<State>;
-// The keys of the tensors that an optimizer may be stepping.
-using ParameterKeys = std::function<std::unordered_map<TensorId, std::string>()>;
+// The tensors that an optimizer may be stepping.
+using ParameterKeys = std::function<std::unordered_map<TensorId, Entry>()>;
 
 StatePtr state_of(detail::ModuleRef module);
 StatePtr state_of(at::Tensor* tensor);
@@ -46,6 +47,9 @@ StatePtr state_of(detail::Accessors<std::int64_t> number);
 StatePtr state_of(detail::Accessors<double> number);
 StatePtr state_of(detail::Accessors<std::string> bytes);
 StatePtr state_of(detail::ScalerState* scaler);
+StatePtr state_of(torch::optim::LRScheduler* scheduler);
+StatePtr state_of(torch::optim::ReduceLROnPlateauScheduler* scheduler);
+StatePtr state_of(detail::Averages& averages, ParameterRegistry& registry);
 StatePtr state_of(LoaderPipeline& loader);
 // Throws Error for an unknown class of optimizer.
 StatePtr state_of(torch::optim::Optimizer& optimizer, ParameterKeys keys,

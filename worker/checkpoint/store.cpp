@@ -12,9 +12,52 @@
 
 namespace ddplaunch {
 
+namespace {
+
+// An NFS client may cache what a directory holds for a minute.
+constexpr std::chrono::seconds kPatienceOnOtherHosts(65);
+constexpr std::chrono::seconds kPatienceOnFirstHost(2);
+
+// Collective.
+Patience patience_with(const std::filesystem::path& directory, const ProcessGroup& group,
+                       const StatusReporter& status) {
+  const bool is_with_main = broadcast(group, host_name(), 0, "ctx.checkpoints") == host_name();
+  return {.for_access = is_with_main ? kPatienceOnFirstHost : kPatienceOnOtherHosts,
+          .between_tries = [directory, &status] {
+            status.heartbeat();
+            // Opening a directory makes NFS ask its server again.
+            std::error_code ignored;
+            for (const auto& path : {directory.parent_path(), directory}) {
+              const std::filesystem::directory_iterator opened(path, ignored);
+            }
+          }};
+}
+
+// False if `is_there` stays false, or keeps throwing FileError.
+bool appears(const Patience& patience, const std::function<bool()>& is_there) try {
+  retry(patience, [&] {
+    if (!is_there()) throw FileError("find", {}, ENOENT);
+  });
+  return true;
+} catch (const FileError&) {
+  return false;
+}
+
+Error unreadable(const FileError& error, int rank) {
+  return Error(
+      "rank {} {} The checkpoint may be whole, so an older one is not used instead. Check the file "
+      "system and its permissions, and run the job again.",
+      rank, error.what());
+}
+
+}  // namespace
+
 CheckpointStore::CheckpointStore(const ProcessGroup& group, const StatusReporter& status,
                                  const std::filesystem::path& directory, bool read_only)
-    : group_(group), status_(status), directory_(absolute(directory)) {  // The trainer may chdir.
+    : group_(group),
+      status_(status),
+      directory_(absolute(directory)),  // The trainer may chdir.
+      patience_(patience_with(directory_, group, status)) {
   if (!read_only) {
     lock_directory();
     return;
@@ -35,15 +78,14 @@ void CheckpointStore::lock_directory() {
   });
   const std::string token = all_gather(group_, lock_ ? lock_->token() : "")[0];
   fail_together(group_, [&] {
-    if (DirectoryLock::token_in(directory_) == token && access(directory_.c_str(), W_OK) == 0) {
-      return;
-    }
+    const auto is_same = [&] { return DirectoryLock::token_in(directory_) == token; };
+    if (appears(patience_, is_same) && access(directory_.c_str(), W_OK) == 0) return;
     throw Error(kExitUsage,
                 "to rank {} on {}, {} is not the directory that rank 0 has, or not one to write "
                 "to. Checkpoints need one directory, on a file system that all nodes share.",
                 group_.rank(), host_name(), directory_.string());
   });
-  writer_ = std::make_shared<Writer>(group_, status_, directory_, token);
+  writer_ = std::make_shared<Writer>(group_, status_, directory_, token, patience_);
 }
 
 std::vector<proto::CheckpointName> CheckpointStore::list(proto::Series series) const {
@@ -74,13 +116,12 @@ std::optional<FoundCheckpoint> CheckpointStore::newest_intact(proto::Series seri
     if (damaged_.contains(name)) continue;
     const std::filesystem::path checkpoint = directory_ / name.text();
     std::optional<FoundCheckpoint> found;
-    const auto error = first_error(group_, [&] { found = open(checkpoint); });
-    if (!error) return found;
-    if (error->exit_code() == kExitUsage) throw Error(*error);
+    const auto damage = try_to_open(checkpoint, found);
+    if (!damage) return found;
     damaged_.insert(name);
     if (group_.rank() != 0) continue;
     log_warning(
-        fmt::format("{} is damaged, and is left as it is: {}", checkpoint.string(), error->what()));
+        fmt::format("{} is damaged, and is left as it is: {}", checkpoint.string(), *damage));
   }
   return std::nullopt;
 }
@@ -89,7 +130,56 @@ bool CheckpointStore::has_found_damage(proto::Series series) const {
   return std::ranges::count(damaged_, series, &proto::CheckpointName::series) > 0;
 }
 
-FoundCheckpoint CheckpointStore::open(const std::filesystem::path& checkpoint) const try {
+// Collective. Rank 0 has listed the checkpoint, so only rank 0 can tell that a file is missing.
+std::optional<std::string> CheckpointStore::find_damage_in_listing(
+    const std::filesystem::path& checkpoint) const {
+  std::optional<std::string> damage;
+  fail_together(group_, [&] {
+    if (group_.rank() != 0) return;
+    try {
+      retry({.for_access = std::chrono::milliseconds(500)}, [&] {
+        for (const auto& file : proto::read_manifest(checkpoint).files)
+          verify_size(checkpoint, file);
+      });
+    } catch (const proto::NewerFormat& error) {
+      throw Error(kExitUsage, "cannot restore {}: {} Use the ddplaunch that wrote it.",
+                  checkpoint.string(), error.what());
+    } catch (const FileError& error) {
+      if (!error.is_missing()) throw unreadable(error, 0);
+      damage = error.what();
+    } catch (const Error& error) {
+      damage = error.what();
+    }
+  });
+  return all_gather_object(group_, damage)[0];
+}
+
+std::optional<std::string> CheckpointStore::try_to_open(
+    const std::filesystem::path& checkpoint, std::optional<FoundCheckpoint>& found) const {
+  if (auto damage = find_damage_in_listing(checkpoint)) return damage;
+  std::optional<std::string> damage;
+  const auto failed_read = first_error(group_, [&] {
+    for (int reading = 0; reading < 2 && !found; ++reading) {  // A cache may have given old bytes.
+      try {
+        retry(patience_, [&] { found = open(checkpoint); });
+        damage.reset();
+      } catch (const FileError& error) {
+        throw unreadable(error, group_.rank());
+      } catch (const Error& error) {
+        damage = error.what();
+      }
+    }
+  });
+  for (const auto& of_rank : all_gather_object(group_, damage)) {
+    if (of_rank) return of_rank;
+  }
+  if (!failed_read) return std::nullopt;
+  // The job that writes here may have removed it meanwhile.
+  if (auto gone = find_damage_in_listing(checkpoint)) return gone;
+  throw Error(*failed_read);
+}
+
+FoundCheckpoint CheckpointStore::open(const std::filesystem::path& checkpoint) const {
   const proto::Manifest manifest = proto::read_manifest(checkpoint);
   // The shared files are the large ones. They come first, so that they go to different ranks.
   std::vector<proto::StoredFile> files = manifest.files;
@@ -99,7 +189,9 @@ FoundCheckpoint CheckpointStore::open(const std::filesystem::path& checkpoint) c
     verify_file(checkpoint, files[index], [&] { status_.heartbeat(); });
   }
 
-  FoundCheckpoint found{.path = checkpoint, .world_size = manifest.world_size};
+  FoundCheckpoint found{.path = checkpoint,
+                        .world_size = manifest.world_size,
+                        .non_finite = manifest.non_finite.value_or(0)};
   const std::string own = proto::file_name_for(proto::kRankFiles, group_.rank());
   found.rank_is_new =
       group_.rank() > 0 && std::ranges::count(files, own, &proto::StoredFile::name) == 0;
@@ -107,15 +199,14 @@ FoundCheckpoint CheckpointStore::open(const std::filesystem::path& checkpoint) c
     if (file.name != own && !file.name.starts_with(proto::kSharedFiles)) continue;
     try {
       found.tensors.merge(open_safetensors(checkpoint / file.name));
+    } catch (const FileError&) {
+      throw;
     } catch (const Error& error) {
       throw Error("{}: {}", file.name, error.what());
     }
   }
   join_shards(found.tensors);
   return found;
-} catch (const proto::NewerFormat& error) {
-  throw Error(kExitUsage, "cannot restore {}: {} Use the ddplaunch that wrote it.",
-              checkpoint.string(), error.what());
 }
 
 }  // namespace ddplaunch

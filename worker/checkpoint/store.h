@@ -15,6 +15,7 @@ namespace ddplaunch {
 struct FoundCheckpoint {
   std::filesystem::path path;
   int world_size = 1;
+  std::int64_t non_finite = 0;
   bool rank_is_new = false;
   StoredTensors tensors{};  // This rank's own tensors replace shared ones with the same key.
 };
@@ -33,7 +34,7 @@ class CheckpointStore {
   // These are collective.
   bool is_empty() const;
   // The ranks divide the work of verifying every byte. A damaged checkpoint gets a warning, and is
-  // skipped from then on.
+  // skipped from then on. One that cannot be read is an Error, as it may be whole.
   std::optional<FoundCheckpoint> newest_intact(proto::Series series);
   // Returns when the tensors have been copied. Only `keep` checkpoints of the series then stay.
   void start_write(const RankFiles& files, const proto::Manifest& manifest, int keep,
@@ -45,11 +46,16 @@ class CheckpointStore {
   void lock_directory();
   // As rank 0 sees them, newest first.
   std::vector<proto::CheckpointName> list(proto::Series series) const;
+  std::optional<std::string> find_damage_in_listing(const std::filesystem::path& checkpoint) const;
+  // Collective. Returns what is wrong, unless it has set `found`.
+  std::optional<std::string> try_to_open(const std::filesystem::path& checkpoint,
+                                         std::optional<FoundCheckpoint>& found) const;
   FoundCheckpoint open(const std::filesystem::path& checkpoint) const;
 
   const ProcessGroup& group_;
   const StatusReporter& status_;
   std::filesystem::path directory_;
+  Patience patience_;
   std::shared_ptr<const DirectoryLock> lock_;  // Only rank 0 has one.
   std::shared_ptr<Writer> writer_;
   std::set<proto::CheckpointName> damaged_;

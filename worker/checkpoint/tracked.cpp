@@ -48,6 +48,10 @@ StatePtr Tracked::make_state(const detail::Trackable& what, bool per_rank) const
         if constexpr (std::same_as<Target, torch::optim::Optimizer*>) {
           return state_of(
               *target, [this, per_rank] { return parameter_keys(per_rank); }, registry_);
+        } else if constexpr (std::same_as<Target, detail::Averages*>) {
+          if (target == nullptr) throw Error("it has been moved from.");
+          if (per_rank) throw Error("the ranks save an average together. Use track.");
+          return state_of(*target, registry_);
         } else if constexpr (std::same_as<Target, detail::BatchStream*>) {
           if (target == nullptr) throw Error("the loader has been moved from.");
           if (per_rank) throw Error("a loader is at the same place on all ranks. Use track.");
@@ -59,7 +63,7 @@ StatePtr Tracked::make_state(const detail::Trackable& what, bool per_rank) const
       what.target);
 }
 
-std::unordered_map<TensorId, std::string> Tracked::parameter_keys(bool per_rank) const {
+std::unordered_map<TensorId, Entry> Tracked::parameter_keys(bool per_rank) const {
   Entries entries;
   for (const Item& item : items_) {
     if (item.holds_parameters && (per_rank || !item.per_rank)) {
@@ -68,8 +72,8 @@ std::unordered_map<TensorId, std::string> Tracked::parameter_keys(bool per_rank)
   }
   // A tensor with several keys uses the lowest, so the order of the calls to track does not matter.
   std::ranges::sort(entries, {}, &Entry::key);
-  std::unordered_map<TensorId, std::string> keys;
-  for (const Entry& entry : entries) keys.emplace(id_of(entry.tensor), entry.key);
+  std::unordered_map<TensorId, Entry> keys;
+  for (const Entry& entry : entries) keys.emplace(id_of(entry.tensor), entry);
   return keys;
 }
 

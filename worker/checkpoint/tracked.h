@@ -49,7 +49,7 @@ class Tracked {
   };
 
   StatePtr make_state(const detail::Trackable& what, bool per_rank) const;
-  std::unordered_map<TensorId, std::string> parameter_keys(bool per_rank) const;
+  std::unordered_map<TensorId, Entry> parameter_keys(bool per_rank) const;
 
   ParameterRegistry& registry_;
   std::vector<Item> items_;

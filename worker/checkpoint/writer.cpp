@@ -13,12 +13,6 @@ namespace {
 // The other ranks may be writing to a slow disk. The launcher decides when the job hangs.
 constexpr std::chrono::hours kAgreementTimeout(24);
 
-struct WriteResult {
-  std::string error;
-  std::vector<proto::StoredFile> files{};
-};
-BOOST_DESCRIBE_STRUCT(WriteResult, (), (error, files))
-
 // Empty if `work` succeeds.
 std::string error_of(int rank, const std::function<void()>& work) try {
   work();
@@ -29,12 +23,30 @@ std::string error_of(int rank, const std::function<void()>& work) try {
 
 }  // namespace
 
+// Rank 0 tells the others this.
+struct Writer::Start {
+  std::string error;
+  std::string staging{};
+  std::string name{};
+
+  BOOST_DESCRIBE_CLASS(Start, (), (error, staging, name), (), ())
+};
+
+struct Writer::Result {
+  std::string error;
+  std::vector<proto::StoredFile> files{};
+  std::int64_t non_finite = 0;
+
+  BOOST_DESCRIBE_CLASS(Result, (), (error, files, non_finite), (), ())
+};
+
 Writer::Writer(const ProcessGroup& group, const StatusReporter& status,
-               std::filesystem::path directory, std::string token)
+               std::filesystem::path directory, std::string token, Patience patience)
     : group_(group),
       status_(status),
       directory_(std::move(directory)),
       token_(std::move(token)),
+      patience_(std::move(patience)),
       store_(group.await([&] { return group.store_for(token_)->clone(); })) {}
 
 void Writer::reserve(const RankFiles& files) {
@@ -61,44 +73,57 @@ void Writer::wait_quietly(std::chrono::milliseconds limit) const {
   if (is_busy()) writing_.wait_for(limit);
 }
 
-void Writer::write(const Task& task, const std::string& staging) const {
+void Writer::write(const Task& task, const std::string& topic) const {
   const int rank = group_.rank();
   // Only rank 0 creates the staging directory, so a rank that cannot see it writes nothing.
-  WriteResult own{agree(staging + "/begin", "", [&](const auto& /*messages*/) {
-    return error_of(rank, [&] { task.lock->begin(staging); });
-  })};
+  const auto start = decode_object<Start>(agree(topic + "/begin", "", [&](const auto& /*none*/) {
+    Start made;
+    made.error = error_of(rank, [&] {
+      const proto::CheckpointName name = task.lock->name_for(task.manifest);
+      made.name = name.text();
+      task.lock->remove_old(name, task.keep, task.damaged);  // .keep may have been lowered.
+      made.staging = task.lock->begin(topic, name);
+    });
+    return encode_object(made);
+  }));
+  Result own{start.error};
   if (own.error.empty()) {
+    own.non_finite = snapshot_.count_non_finite();
     own.error = error_of(rank, [&] {
-      own.files = snapshot_.write(directory_ / staging, [&] { status_.heartbeat(); });
+      own.files =
+          snapshot_.write(directory_ / start.staging, patience_, [&] { status_.heartbeat(); });
     });
   }
-  const std::string error = agree(staging + "/end", encode_object(own), [&](const auto& messages) {
-    WriteResult all;
+  const std::string error = agree(topic + "/end", encode_object(own), [&](const auto& messages) {
+    Result all;
     for (const std::string& message : messages) {
-      const auto result = decode_object<WriteResult>(message);
+      const auto result = decode_object<Result>(message);
       if (all.error.empty()) all.error = result.error;
       all.files.insert(all.files.end(), result.files.begin(), result.files.end());
+      all.non_finite += result.non_finite;
     }
-    if (all.error.empty()) all.error = error_of(rank, [&] { commit(task, staging, all.files); });
-    if (!all.error.empty()) task.lock->discard(staging);
+    if (all.error.empty()) all.error = error_of(rank, [&] { commit(task, start, all); });
+    if (!all.error.empty() && !start.staging.empty()) task.lock->discard(start.staging);
     return all.error;
   });
   if (!error.empty()) {
     throw Error(
-        "step {} was not saved: {} The checkpoints before it are untouched. Mend that, as by "
-        "making room or lowering .keep, and run the job again.",
-        task.manifest.step, error);
+        "step {} was not saved: {} The newest checkpoints before it are untouched. Mend that, as "
+        "by "
+        "making room{}, and run the job again.",
+        task.manifest.step, error, task.keep > 1 ? " or lowering .keep" : "");
   }
   if (task.on_disk) task.on_disk();
 }
 
-void Writer::commit(const Task& task, const std::string& staging,
-                    std::vector<proto::StoredFile> files) const {
+void Writer::commit(const Task& task, const Start& start, const Result& all) const {
   proto::Manifest manifest = task.manifest;
-  manifest.files = std::move(files);
+  manifest.files = all.files;
+  manifest.non_finite = all.non_finite;
   std::uint64_t bytes = 0;
   for (const proto::StoredFile& file : manifest.files) bytes += file.bytes;
-  const proto::CheckpointName name = task.lock->commit(staging, manifest);
+  const auto name = proto::CheckpointName::parse(start.name).value_or(proto::CheckpointName());
+  task.lock->commit(start.staging, name, manifest);
   task.lock->remove_old(name, task.keep, task.damaged);
   log_info(fmt::format(
       "saved {} ({}){}.", (directory_ / name.text()).string(),

@@ -27,7 +27,7 @@ class Writer {
   };
 
   Writer(const ProcessGroup& group, const StatusReporter& status, std::filesystem::path directory,
-         std::string token);
+         std::string token, Patience patience);
 
   // Prepares the memory for a snapshot of these files, unless a snapshot has been taken already.
   void reserve(const RankFiles& files);
@@ -42,11 +42,12 @@ class Writer {
   void wait_quietly(std::chrono::milliseconds limit) const;
 
  private:
+  struct Start;
+  struct Result;
   using Decide = std::function<std::string(const std::vector<std::string>& messages)>;
 
-  void write(const Task& task, const std::string& staging) const;
-  void commit(const Task& task, const std::string& staging,
-              std::vector<proto::StoredFile> files) const;
+  void write(const Task& task, const std::string& topic) const;
+  void commit(const Task& task, const Start& start, const Result& all) const;
   // Collective, once for each `topic`. Rank 0 decides from all ranks' messages, and tells all.
   std::string agree(const std::string& topic, const std::string& message,
                     const Decide& decide) const;
@@ -56,6 +57,7 @@ class Writer {
   const StatusReporter& status_;
   std::filesystem::path directory_;
   std::string token_;
+  Patience patience_;
   c10::intrusive_ptr<c10d::Store> store_;  // A separate connection, as a waiting one is blocked.
   std::int64_t saves_started_ = 0;
   Snapshot snapshot_;

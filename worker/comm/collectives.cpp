@@ -34,7 +34,7 @@ void change_in_place(const at::Tensor& tensor, Change change) {
   const at::Tensor values = row_major(tensor);
   change(values);
   if (values.const_data_ptr() != tensor.const_data_ptr()) {
-    tensor.detach().copy_(values);
+    overwrite(tensor, values);
   } else if (!tensor.is_inference()) {
     bump_version(tensor);  // A graph that saved the old values must fail.
   }
@@ -46,11 +46,10 @@ at::Tensor flat(const at::Tensor& contiguous) {
 
 at::Tensor as_bytes(const at::Tensor& contiguous) { return flat(contiguous).view(at::kByte); }
 
-void reduce_in_place(const ProcessGroup& group, const at::Tensor& values, Op op,
-                     const char* caller = nullptr) {
+void reduce_in_place(const ProcessGroup& group, const at::Tensor& values, Op op) {
   static constexpr std::array kNames{"all_reduce (sum)", "all_reduce (mean)", "all_reduce (min)",
                                      "all_reduce (max)"};
-  const char* name = caller != nullptr ? caller : kNames.at(static_cast<std::size_t>(op));
+  const char* name = kNames.at(static_cast<std::size_t>(op));
   group.communicate(describe_call(name, values.numel(), values.scalar_type()), values.device(),
                     [&](Backend& backend, const auto& call) {
                       backend.start_all_reduce(call, {flat(values)}, op)();
@@ -118,6 +117,11 @@ template <class Number>
 at::Tensor tensor_over(Number* numbers, std::size_t count) {
   return at::from_blob(numbers, {static_cast<std::int64_t>(count)},
                        c10::CppTypeToScalarType<Number>::value);
+}
+
+// The count tells calls apart that would exchange different amounts.
+std::string describe_numbers(const char* caller, std::size_t count, const char* kind = "integer") {
+  return fmt::format("{} ({} {}{})", caller, count, kind, count == 1 ? "" : "s");
 }
 
 at::Tensor tensor_over(std::string& text) {
@@ -222,12 +226,21 @@ void broadcast_from_main(const ProcessGroup& group, const Tensors& tensors) {
   Tensors sent = tensors;
   std::erase_if(sent, [](const at::Tensor& tensor) { return tensor.numel() == 0; });
   const at::NoGradGuard no_grad;
+  // An expanded tensor on one rank may be a dense one on another, so all its values are sent.
+  std::vector<std::pair<at::Tensor, at::Tensor>> expanded;
+  for (at::Tensor& tensor : sent) {
+    const at::Tensor view = writable_view(tensor);
+    tensor = view.numel() == tensor.numel()
+                 ? view
+                 : expanded.emplace_back(tensor, tensor.contiguous()).second;
+  }
   for (const Indices& indices : group_by(sent, std::mem_fn(&at::Tensor::device))) {
     group.communicate("a broadcast of weights or buffers", sent[indices[0]].device(),
                       [&](Backend& backend, const auto& call) {
                         backend.broadcast_coalesced(call, select(sent, indices));
                       });
   }
+  for (const auto& [tensor, values] : expanded) overwrite(tensor, values);
 }
 
 PendingReduction start_all_reduce(const ProcessGroup& group, const std::string& caller,
@@ -276,13 +289,16 @@ void all_reduce(const ProcessGroup& group, std::vector<std::int64_t>& numbers, O
                 const char* caller) {
   const at::Tensor values = tensor_over(numbers.data(), numbers.size());
   group.communicate(
-      describe_call(caller, values.numel(), at::kLong), c10::kCPU,
+      describe_numbers(caller, numbers.size()), c10::kCPU,
       [&](Backend& backend, const auto& call) { backend.all_reduce_integers(call, values, op); });
 }
 
 void all_reduce(const ProcessGroup& group, std::vector<double>& numbers, Op op,
                 const char* caller) {
-  reduce_in_place(group, tensor_over(numbers.data(), numbers.size()), op, caller);
+  const at::Tensor values = tensor_over(numbers.data(), numbers.size());
+  group.communicate(
+      describe_numbers(caller, numbers.size(), "real number"), c10::kCPU,
+      [&](Backend& backend, const auto& call) { backend.start_all_reduce(call, {values}, op)(); });
 }
 
 std::vector<std::string> all_gather(const ProcessGroup& group, std::string text) {
@@ -316,6 +332,18 @@ std::optional<Error> first_error(const ProcessGroup& group, const std::function<
 
 void fail_together(const ProcessGroup& group, const std::function<void()>& work) {
   if (const auto error = first_error(group, work)) throw Error(*error);
+}
+
+std::vector<bool> differ_between_ranks(const ProcessGroup& group, std::vector<std::int64_t> numbers,
+                                       const char* caller) {
+  const std::size_t count = numbers.size();
+  for (std::size_t index = 0; index < count; ++index) numbers.push_back(-numbers[index]);
+  all_reduce(group, numbers, Op::kMax, caller);
+  std::vector<bool> differs(count);
+  for (std::size_t index = 0; index < count; ++index) {
+    differs[index] = numbers[index] != -numbers[count + index];
+  }
+  return differs;
 }
 
 void require_same_as_main(const ProcessGroup& group, const std::vector<std::string>& facts,

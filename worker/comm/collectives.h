@@ -56,6 +56,10 @@ std::optional<Error> first_error(const ProcessGroup& group, const std::function<
 // The same, but all ranks throw that Error.
 void fail_together(const ProcessGroup& group, const std::function<void()>& work);
 
+// Whether each of the numbers, which must not be negative, differs between any two ranks.
+std::vector<bool> differ_between_ranks(const ProcessGroup& group, std::vector<std::int64_t> numbers,
+                                       const char* caller);
+
 // Throws on each rank whose `facts` differ from rank 0's, with the first difference and `fix`.
 void require_same_as_main(const ProcessGroup& group, const std::vector<std::string>& facts,
                           std::string_view subject, std::string_view fix);

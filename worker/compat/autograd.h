@@ -9,6 +9,8 @@
 
 #include <functional>
 #include <memory>
+#include <string_view>
+#include <typeinfo>
 #include <utility>
 
 // Access to autograd's graph, which is private and differs between LibTorch versions.
@@ -49,6 +51,21 @@ inline std::function<void()> run_after(const NodePtr& node, std::function<void()
         return outputs;
       }));
   return [node, key] { node->del_post_hook(key); };
+}
+
+// Whether the trainer has given this node, or a tensor that it made, a hook or retain_grad().
+inline bool has_gradient_hooks(torch::autograd::Node& node) {
+  if (!node.tensor_pre_hooks().empty() || !node.retains_grad_hooks().empty()) return true;
+  return !node.next_edges().empty() && (!node.pre_hooks().empty() || !node.post_hooks().empty());
+}
+
+inline bool has_gradient_hooks(const at::Tensor& leaf) {
+  return leaf.requires_grad() && !torch::autograd::impl::hooks(leaf).empty();
+}
+
+// Whether the node is the backward of a torch::autograd::Function.
+inline bool is_custom_function(const torch::autograd::Node& node) {
+  return std::string_view(typeid(node).name()).starts_with("N5torch8autograd7CppNodeI");
 }
 
 inline void send_gradient_to(const at::Tensor& tensor, const NodePtr& node, std::size_t input) {

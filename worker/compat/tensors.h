@@ -4,6 +4,7 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/core/Tensor.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
+#include <c10/util/strides.h>
 
 #include <cstdint>
 
@@ -20,6 +21,10 @@ using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensor
 inline WeakTensor weak(const at::Tensor& tensor) { return WeakTensor(tensor.getIntrusivePtr()); }
 
 using WeakStorage = c10::weak_intrusive_ptr<c10::StorageImpl>;
+using StorageId = const void*;
+inline StorageId storage_id_of(const at::Tensor& tensor) {
+  return tensor.storage().unsafeGetStorageImpl();
+}
 inline bool uses_storage(const at::Tensor& tensor, const WeakStorage& storage) {
   return tensor.storage().unsafeGetStorageImpl() == storage._unsafe_get_target();
 }
@@ -29,6 +34,25 @@ inline bool shares_memory(const at::Tensor& tensor) {
   if (!tensor.has_storage()) return false;
   if (!tensor.is_view()) return tensor.storage().use_count() > 1;
   return tensor.storage().use_count() > 2 || tensor._base().use_count() > 1;
+}
+
+// A view of each value in memory once, with ordinary strides wherever the size is 1. LibTorch
+// refuses to write to an expanded tensor, and takes unusual strides there for an overlap.
+inline at::Tensor writable_view(const at::Tensor& tensor) {
+  at::Tensor view = tensor.detach();
+  for (std::int64_t dim = 0; dim < view.dim(); ++dim) {
+    if (view.stride(dim) == 0 && view.size(dim) > 1) view = view.narrow(dim, 0, 1);
+  }
+  return view.is_contiguous() ? view.as_strided(view.sizes(), c10::contiguous_strides(view.sizes()))
+                              : view;
+}
+
+// Copies `values`, of the tensor's full shape, into a tensor that may be expanded.
+inline void overwrite(const at::Tensor& tensor, at::Tensor values) {
+  const at::Tensor view = writable_view(tensor);
+  for (std::int64_t dim = 0; dim < view.dim(); ++dim)
+    values = values.narrow(dim, 0, view.size(dim));
+  view.copy_(values);
 }
 
 // Autograd refuses to use a saved tensor whose version has changed. Views share one version.
@@ -60,6 +84,12 @@ inline void allocate_memory(const at::Tensor& tensor) {
 inline void free_memory(const at::Tensor& tensor) {
   tensor.storage().set_data_ptr_noswap(c10::DataPtr(nullptr, tensor.device()));
   tensor.storage().set_nbytes(0);
+}
+
+// Does not keep a TorchScript module alive.
+template <class Module>
+auto weak_object_of(const Module& module) {
+  return c10::weak_intrusive_ptr<c10::ivalue::Object>(module._ivalue());
 }
 
 // Another tensor over the same memory, whose operators go to the kernels of `key` first.

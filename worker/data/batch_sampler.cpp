@@ -28,7 +28,8 @@ BatchSampler::BatchSampler(const Batching& batching, std::int64_t epoch, std::si
       end_(std::min(batching.samples,
                     skipped + batching.steps_per_epoch(skipped) * global_batch_size_)),
       rank_(rank),
-      world_size_(world_size) {
+      world_size_(world_size),
+      dummy_batches_(batching.dummy_batches) {
   std::iota(order_.begin(), order_.end(), std::size_t{0});
   if (!batching.shuffle_seed) return;
   // std::shuffle's result depends on the standard library, but all nodes must get the same order.
@@ -41,11 +42,24 @@ BatchSampler::BatchSampler(const Batching& batching, std::int64_t epoch, std::si
 std::optional<BatchIndices> BatchSampler::next() {
   if (done_ >= end_) return std::nullopt;
   const std::size_t size = std::min(global_batch_size_, end_ - done_);
-  const std::size_t start = slice_start(size, rank_, world_size_);
-  const auto own =
-      std::span(order_).subspan(done_ + start, slice_start(size, rank_ + 1, world_size_) - start);
+  const auto batch = std::span(order_).subspan(done_, size);
   done_ += size;
-  return BatchIndices{own, size, done_, static_cast<double>(done_) / static_cast<double>(end_)};
+  BatchIndices indices{{}, size, done_, static_cast<double>(done_) / static_cast<double>(end_)};
+
+  // BatchNorm needs two samples. A model whose full batches give it one sample does not need two.
+  const auto ranks = static_cast<std::size_t>(world_size_);
+  const std::size_t least = std::clamp<std::size_t>(global_batch_size_ / ranks, 1, 2);
+  const int sharing = dummy_batches_
+                          ? static_cast<int>(std::clamp<std::size_t>(size / least, 1, ranks))
+                          : world_size_;
+  indices.is_dummy = rank_ >= sharing;
+  if (indices.is_dummy) {
+    indices.own = batch.first(std::min(least, size));
+  } else {
+    const std::size_t start = slice_start(size, rank_, sharing);
+    indices.own = batch.subspan(start, slice_start(size, rank_ + 1, sharing) - start);
+  }
+  return indices;
 }
 
 }  // namespace ddplaunch

@@ -14,6 +14,7 @@ struct Batching {
   std::size_t global_batch_size = 1;
   bool drop_last = false;
   std::optional<std::uint64_t> shuffle_seed;
+  bool dummy_batches = false;
 
   // The steps that remain in an epoch after its first `skipped` samples.
   std::size_t steps_per_epoch(std::size_t skipped = 0) const;
@@ -29,6 +30,7 @@ struct BatchIndices {
   std::size_t global_size;
   std::size_t samples_done;  // In the epoch, this batch included. A checkpoint resumes there.
   double epoch_done;         // The same, from 0 to 1.
+  bool is_dummy = false;     // `own` repeats samples of rank 0's.
 };
 
 // Goes through the batches of one epoch, starting after the first `skipped` samples. The global
@@ -48,6 +50,7 @@ class BatchSampler {
   std::size_t end_;
   int rank_;
   int world_size_;
+  bool dummy_batches_;
 };
 
 }  // namespace ddplaunch

@@ -104,8 +104,8 @@ void Upload::finish() {
   for (const auto& move : std::exchange(late_moves_, {})) move(uploads_.device());
 }
 
-void scatter(int own_rank, int world_size, UploadStream& uploads, std::int64_t dim,
-             const std::function<void(detail::Placer&)>& visit) {
+Slice scatter(int own_rank, int world_size, UploadStream& uploads, std::int64_t dim,
+              const std::function<void(detail::Placer&)>& visit) {
   std::optional<std::int64_t> batch_size;
   const auto own_rows = [&](std::int64_t samples) {
     if (batch_size && *batch_size != samples) {
@@ -124,6 +124,9 @@ void scatter(int own_rank, int world_size, UploadStream& uploads, std::int64_t d
   Upload upload(uploads, {.dim = dim, .keep = own_rows});
   visit(upload);
   upload.finish();
+  const std::int64_t samples = batch_size.value_or(0);
+  return {.samples = static_cast<std::size_t>(own_rows(samples).count),
+          .global_samples = static_cast<std::size_t>(samples)};
 }
 
 }  // namespace ddplaunch

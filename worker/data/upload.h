@@ -10,6 +10,8 @@
 #include <optional>
 #include <vector>
 
+#include "worker/data/current_slices.h"
+
 namespace ddplaunch {
 
 // A side stream that copies batches from the host while the main stream computes.
@@ -62,7 +64,7 @@ class Upload final : public detail::Placer {
 };
 
 // Cuts the parts that `visit` shows it to one rank's slice along `dim`, and uploads only that.
-void scatter(int own_rank, int world_size, UploadStream& uploads, std::int64_t dim,
-             const std::function<void(detail::Placer&)>& visit);
+Slice scatter(int own_rank, int world_size, UploadStream& uploads, std::int64_t dim,
+              const std::function<void(detail::Placer&)>& visit);
 
 }  // namespace ddplaunch

@@ -17,6 +17,8 @@ enum Opcode : std::uint8_t {
   kMark = '(',
   kEmptyTuple = ')',
   kStop = '.',
+  kPop = '0',
+  kPopToMark = '1',
   kBytes = 'B',
   kShortBytes = 'C',
   kFloat = 'G',
@@ -50,13 +52,19 @@ enum Opcode : std::uint8_t {
   kTrue = 0x88,
   kFalse = 0x89,
   kLong = 0x8a,
+  kLongLong = 0x8b,
   kShortUnicode = 0x8c,
+  kLongUnicode = 0x8d,
+  kLongBytes = 0x8e,
   kEmptySet = 0x8f,
   kAddItems = 0x90,
   kFrozenSet = 0x91,
+  kNewObjectWithKeywords = 0x92,
   kStackGlobal = 0x93,
   kMemoize = 0x94,
   kFrame = 0x95,
+  kByteArray = 0x96,
+  kReadOnlyBuffer = 0x98,
 };
 
 class Machine {
@@ -105,6 +113,14 @@ class Machine {
       case kLong:
         push_signed(take(take_number(1)));
         break;
+      case kLongLong:
+        push_signed(take(take_number(4)));
+        break;
+      case kLongUnicode:
+      case kLongBytes:
+      case kByteArray:
+        push({.kind = Node::kText, .text = take(take_number(8))});
+        break;
       case kFloat:
         push({.text = take(8)});
         break;
@@ -150,11 +166,12 @@ class Machine {
         extend(pop(1));
         break;
       case kSetItem:
-        extend(pop(2));
+      case kSetItems:
+        extend(opcode == kSetItem ? pop(2) : pop_to_mark());
+        changeable_top().has_keys = true;
         break;
       case kAppends:
       case kAddItems:
-      case kSetItems:
         extend(pop_to_mark());
         break;
       case kPersistentId:
@@ -166,8 +183,9 @@ class Machine {
         break;
       }
       case kReduce:
-      case kNewObject: {
-        const auto two = pop(2);
+      case kNewObject:
+      case kNewObjectWithKeywords: {
+        const auto two = pop(opcode == kNewObjectWithKeywords ? 3 : 2);
         const Node& callee = graph_[two[0]];
         push({.kind = Node::kCall,
               .module = callee.module,
@@ -193,6 +211,14 @@ class Machine {
         break;
       case kFrame:
         take(8);
+        break;
+      case kReadOnlyBuffer:
+        break;
+      case kPop:
+        pop();
+        break;
+      case kPopToMark:
+        pop_to_mark();
         break;
       case kMark:
         marks_.push_back(stack_.size());

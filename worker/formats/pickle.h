@@ -17,6 +17,7 @@ struct Node {
   enum Kind : std::uint8_t { kOther, kInteger, kText, kName, kList, kDict, kCall, kPersistent };
 
   Kind kind = kOther;
+  bool has_keys = false;  // For a call that has made a dict of any class.
   std::int64_t integer = 0;
   std::string_view module{};  // With `text`, for a name, or for the name that is called.
   std::string_view text{};

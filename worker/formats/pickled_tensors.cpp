@@ -49,13 +49,21 @@ class Walk {
     if (path_.size() == kMaxNesting) throw Error("its pickle nests over {} deep.", kMaxNesting);
     path_.push_back(&node);
     const Node& arguments = graph_[node.arguments];
-    if (node.kind == Node::kDict || (node.kind == Node::kCall && node.text == "OrderedDict")) {
+    if (node.has_keys) {
       visit_entries(node, name);
+    } else if (node.kind == Node::kList && modules_ == 0) {
+      visit_items(node, name);
+    } else if (node.kind == Node::kCall && node.text == "OrderedDict") {
+      // Python 2 passes the entries to the constructor, as a list of pairs.
+      for (const pickle::Id pair : graph_.item(arguments, 0).items)
+        visit_entries(graph_[pair], name);
     } else if (node.kind == Node::kCall && node.text.starts_with("_rebuild_from_type")) {
       // A tensor of a subclass, or one with attributes: (function, class, arguments, attributes).
       visit_call(graph_.item(arguments, 0).text, graph_.item(arguments, 2), name);
     } else if (node.kind == Node::kCall && !visit_call(node.text, arguments, name)) {
+      ++modules_;
       visit(graph_[node.state], name);  // A module, whose attributes are a dict.
+      --modules_;
     }
     path_.pop_back();
   }
@@ -72,7 +80,19 @@ class Walk {
     return true;
   }
 
+  // A tensor that lies directly in a list has no name, and so is no weight.
+  void visit_items(const Node& list, const std::string& name) {
+    spend(list.items.size());
+    for (std::size_t index = 0; index < list.items.size(); ++index) {
+      const Node& item = graph_.item(list, index);
+      if (item.has_keys || item.state != 0 || (item.kind == Node::kList && !item.items.empty())) {
+        visit(item, fmt::format("{}{}{}", name, name.empty() ? "" : ".", index));
+      }
+    }
+  }
+
   void visit_entries(const Node& dict, const std::string& name) {
+    spend(0);
     for (std::size_t index = 0; index + 1 < dict.items.size(); index += 2) {
       const Node& key = graph_.item(dict, index);
       const Node& value = graph_.item(dict, index + 1);
@@ -118,6 +138,7 @@ class Walk {
         !graph_.item(storage, kViewOfAnother).items.empty()) {
       return;
     }
+    tensor.is_in_list = std::ranges::count(path_, Node::kList, &Node::kind) > 0;
     tensor.reach_bytes = reach_of(tensor, name);
     spend(sizeof tensor + 2 * sizeof(std::int64_t) * tensor.shape.size());
     found.insert_or_assign(name, std::move(tensor));
@@ -143,6 +164,7 @@ class Walk {
   const Graph& graph_;
   std::vector<const Node*> path_;
   std::size_t spent_ = 0;
+  int modules_ = 0;  // On the path. A module's lists hold no weights of its state_dict.
 };
 
 }  // namespace

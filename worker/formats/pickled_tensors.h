@@ -18,9 +18,11 @@ struct PickledTensor {
   std::vector<std::int64_t> shape{};
   std::vector<std::int64_t> strides{};
   std::uint64_t reach_bytes = 0;  // How large the storage must be.
+  bool is_in_list = false;
 };
 
-// The dense tensors in dicts and modules, by their keys joined with dots. Throws Error.
+// The dense tensors in dicts, lists and modules, by their keys and indices joined with dots. Throws
+// Error.
 std::map<std::string, PickledTensor> find_tensors(const pickle::Graph& graph);
 
 // The bytes of one value, for every storage that the pickle refers to.

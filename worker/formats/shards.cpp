@@ -49,7 +49,7 @@ std::vector<std::int64_t> take_numbers(std::string_view& rest, const std::string
     const auto [end, error] =
         std::from_chars(word.data(), word.data() + word.size(), numbers.emplace_back());
     if (error != std::errc() || end != word.data() + word.size() || numbers.back() < 0) {
-      throw Error("'{}' is no key of a piece.", key);
+      throw Error("'{}' is no key of a shard.", key);
     }
   }
   rest.remove_prefix(slash == std::string_view::npos ? rest.size() : slash + 1);
@@ -72,12 +72,12 @@ void join_shards(StoredTensors& tensors) {
     ShardedTensor& full = full_tensors.try_emplace(std::string(rest), shape).first->second;
     if (first.size() != 1 || full.shape != shape ||
         !full.shards.emplace(first[0], item->second).second) {
-      throw Error("'{}' does not go with the other pieces.", item->first);
+      throw Error("'{}' does not go with the other shards.", item->first);
     }
   }
   for (auto& [key, found] : full_tensors) {
     if (!found.is_complete() || tensors.contains(key)) {
-      throw Error("the pieces of '{}' do not make up one tensor.", key);
+      throw Error("the shards of '{}' do not make up one tensor.", key);
     }
     const auto full = std::make_shared<const ShardedTensor>(std::move(found));
     tensors[key] = {.dtype = full->shards.begin()->second.dtype,

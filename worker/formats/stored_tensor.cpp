@@ -1,6 +1,7 @@
 #include "worker/formats/stored_tensor.h"
 
 #include <ATen/ATen.h>
+#include <ATen/autocast_mode.h>
 #include <fmt/ranges.h>
 
 #include <span>
@@ -16,7 +17,8 @@ at::Tensor StoredTensor::read() const {
 }
 
 StoredTensor StoredTensor::part(std::int64_t first, std::int64_t count) const {
-  return {dtype, {count}, [full = *this, first, count](const at::Tensor& flat) {
+  return {dtype, {count}, [full = *this, first, count](const at::Tensor& host) {
+            const at::Tensor flat = host.view(-1);
             if (full.fill_part) {
               full.fill_part(first, flat);
             } else {
@@ -28,6 +30,11 @@ StoredTensor StoredTensor::part(std::int64_t first, std::int64_t count) const {
 void InPlaceReader::read(const StoredTensor& stored, const at::Tensor& target) {
   const c10::InferenceMode as_it_was_made(target.is_inference());
   const at::Tensor values = target.detach();
+  if (target.requires_grad()) at::autocast::clear_cache();  // It has casts of the old values.
+  if (writable_view(values).numel() != values.numel()) {
+    overwrite(values, stored.read());
+    return;
+  }
   if (values.is_cpu()) {
     stored.fill(values);
     if (!values.is_inference()) bump_version(values);

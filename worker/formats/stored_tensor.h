@@ -21,8 +21,12 @@ struct StoredTensor {
   // Takes a flat tensor, for the values from `first` on. Unset if the file cannot read a range.
   std::function<void(std::int64_t first, const at::Tensor& flat)> fill_part{};
 
+  // Throws Error if the values do not match the file's checksum. Unset if there is none.
+  std::function<void()> verify{};
+  bool is_in_list = false;  // Its key has the index of a list in it.
+
   at::Tensor read() const;
-  // Some of its values, counted in row-major order.
+  // Some of its values, counted in row-major order. They fill any contiguous tensor of that size.
   StoredTensor part(std::int64_t first, std::int64_t count) const;
 };
 

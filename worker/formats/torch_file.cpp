@@ -3,11 +3,14 @@
 #include <ATen/ATen.h>
 #include <caffe2/serialize/inline_container.h>
 
+#include <boost/crc.hpp>
 #include <memory>
+#include <set>
 #include <span>
 
 #include "common/files.h"
 #include "worker/formats/pickled_tensors.h"
+#include "worker/formats/zip_directory.h"
 
 namespace ddplaunch {
 namespace {
@@ -20,7 +23,16 @@ constexpr std::uint64_t kMaxPickleBytes = std::uint64_t{64} << 20U;
 struct Storage {
   std::uint64_t bytes;
   std::function<void(std::span<char>)> read;
+  std::uint32_t crc = 0;  // PyTorch writes 0 if it is told to compute none.
 };
+
+void require_crc(std::span<const char> bytes, std::uint32_t expected, const std::string& what) {
+  if (expected == 0) return;
+  boost::crc_32_type crc;
+  crc.process_bytes(bytes.data(), bytes.size());
+  if (crc.checksum() != expected) throw Error("{} is damaged, and does not match its CRC.", what);
+}
+
 using Storages = std::map<std::string, Storage>;
 
 // Many tensors may be views of one storage, so we keep the last storage that was read.
@@ -33,7 +45,14 @@ class LatestStorage {
     return memory;
   }
 
+  void verify(const std::string& key, const Storage& storage, const std::string& tensor) {
+    if (storage.crc == 0 || verified_.contains(key)) return;
+    require_crc({load(key, storage), storage.bytes}, storage.crc, fmt::format("'{}'", tensor));
+    verified_.insert(key);
+  }
+
  private:
+  std::set<std::string> verified_;
   HostBuffer buffer_;
   std::optional<std::string> key_;
 };
@@ -53,6 +72,10 @@ StoredTensors views_of(const Storages& storages, const pickle::Graph& graph) {
                            latest->load(view.storage, storage) + view.offset * view.dtype->bytes;
                        host.copy_(at::from_blob(first, view.shape, view.strides, view.dtype->type));
                      }};
+    tensors[name].is_in_list = view.is_in_list;
+    tensors[name].verify = [latest, name, key = view.storage, storage = storage->second] {
+      latest->verify(key, storage, name);
+    };
   }
   return tensors;
 }
@@ -63,17 +86,41 @@ auto from_zip(Call call) {
     return call();
   } catch (const c10::Error& error) {
     const std::string_view reason = error.what_without_backtrace();
-    throw Error("it is cut short, or no archive of PyTorch's ({}).",
+    throw Error("it is damaged, or no archive of PyTorch's ({}).",
                 reason.substr(0, std::min(reason.find('\n'), reason.find(". This is"))));
   }
 }
 
-StoredTensors open_zip(const std::filesystem::path& path, std::uint64_t file_bytes) {
+// The CRCs of an archive of torch.save, by the records' names within its one folder.
+std::map<std::string, std::uint32_t> list_records(const DiskFile& file) {
+  std::map<std::string, std::uint32_t> crcs;
+  const auto read = [&](std::uint64_t offset, std::size_t bytes) {
+    return file.read_at(offset, bytes);
+  };
+  for (const auto& [name, crc] : read_zip_directory(file.size(), read)) {
+    crcs[name.substr(name.find('/') + 1)] = crc;
+  }
+  if (crcs.contains("data.pkl")) return crcs;
+  if (crcs.contains("archive_format") || crcs.contains("serialized_exported_program.json")) {
+    throw OtherFormat(
+        "it is a .pt2 archive of torch.export, which holds a program. In Python, save "
+        "torch.export.load(path).state_dict with torch.save.");
+  }
+  throw OtherFormat(
+      "it is a zip that torch.save has not written, as it has no data.pkl. Unpack it, or save the "
+      "weights with torch.save or safetensors.");
+}
+
+StoredTensors open_zip(const std::filesystem::path& path, const DiskFile& file) {
+  const std::uint64_t file_bytes = file.size();
+  std::map<std::string, std::uint32_t> crcs = list_records(file);
   const auto zip = std::make_shared<caffe2::serialize::PyTorchStreamReader>(path.string());
   const auto record = [&](const std::string& name, std::uint64_t max_bytes) {
-    const Storage found{zip->getRecordSize(name), [zip, name](std::span<char> into) {
+    const Storage found{zip->getRecordSize(name),
+                        [zip, name](std::span<char> into) {
                           from_zip([&] { zip->getRecord(name, into.data(), into.size()); });
-                        }};
+                        },
+                        crcs[name]};
     if (found.bytes > max_bytes) {
       throw Error("its {} would take {} bytes, of at most {}.", name, found.bytes, max_bytes);
     }
@@ -83,6 +130,7 @@ StoredTensors open_zip(const std::filesystem::path& path, std::uint64_t file_byt
     const Storage found = record(name, kMaxPickleBytes);
     std::string text(found.bytes, '\0');
     found.read(text);
+    require_crc(text, found.crc, "its " + name);
     return text;
   };
   if (zip->hasRecord("byteorder") && text_of("byteorder") != "little") {
@@ -139,7 +187,7 @@ bool is_torch_file(std::string_view start) {
 StoredTensors open_torch_file(const std::filesystem::path& path) {
   const auto file = std::make_shared<const DiskFile>(DiskFile::open(path));
   if (file->read_at(0, kZipStart.size()) != kZipStart) return open_before_zip(file);
-  return from_zip([&] { return open_zip(path, file->size()); });
+  return from_zip([&] { return open_zip(path, *file); });
 }
 
 }  // namespace ddplaunch

@@ -3,10 +3,17 @@
 #include <filesystem>
 #include <string_view>
 
+#include "common/error.h"
 #include "worker/formats/stored_tensor.h"
 
 // The files of Python's torch.save, and of LibTorch's torch::save, pickle_save and TorchScript.
 namespace ddplaunch {
+
+// The file is whole, but is of a kind that holds no weights that we can read.
+class OtherFormat : public Error {
+ public:
+  using Error::Error;
+};
 
 // Given a file's first bytes.
 bool is_torch_file(std::string_view start);

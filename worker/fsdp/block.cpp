@@ -4,7 +4,9 @@
 
 #include <algorithm>
 #include <limits>
+#include <utility>
 
+#include "common/log.h"
 #include "worker/comm/collectives.h"
 
 namespace ddplaunch {
@@ -32,6 +34,16 @@ void require_shardable(const at::Tensor& weight, const std::string& name,
 
 }  // namespace
 
+void warn_of_hook(const ProcessGroup& group, const std::string& parameter) {
+  static bool has_warned = false;
+  if (group.rank() != 0 || std::exchange(has_warned, true)) return;
+  log_warning(
+      fmt::format("{} has a hook, but no hook sees the gradient of a sharded weight. Change the "
+                  "shard's .grad() "
+                  "after ctx.backward instead.",
+                  parameter));
+}
+
 FsdpBlock::FsdpBlock(const torch::nn::Module& block, const ProcessGroup& group,
                      ParameterRegistry& registry, std::int64_t number)
     : group_(group), number_(number), name_(fmt::format("sharded block {}", number)) {
@@ -53,9 +65,12 @@ FsdpBlock::FsdpBlock(const torch::nn::Module& block, const ProcessGroup& group,
   for (std::size_t index = 0; index < weights_.size(); ++index) {
     Weight& weight = weights_[index];
     const at::Tensor& full = weight.tensor;
-    shards_.push_back(local_shard(group, full).clone().requires_grad_(full.requires_grad()));
+    shards_.push_back(local_shard(group, full).clone());
     weight.sharding = &registry.add_sharded(shards_.back(), group, /*is_fsdp=*/true, full.sizes(),
                                             weight.guard->name);
+    shards_.back().set_data(weight.sharding->as_shard(shards_.back()));
+    shards_.back().requires_grad_(full.requires_grad());
+    if (has_gradient_hooks(full)) warn_of_hook(group, weight.guard->name);
     stop_sharing_version(full);
     follow_shard(index);
   }
@@ -101,7 +116,7 @@ PendingAllGather FsdpBlock::start_all_gather() {
   Tensors shards;
   std::vector<std::int64_t> sizes;
   for (std::size_t index = 0; index < weights_.size(); ++index) {
-    shards.push_back(shards_[index].variable_data());
+    shards.push_back(shards_[index].variable_data().view(-1));
     sizes.push_back(weights_[index].tensor.numel());
   }
   return ddplaunch::start_all_gather(group_, name_ + "'s all_gather", shards, sizes);

@@ -25,6 +25,7 @@ class FsdpBlock {
   const std::string& name() const { return name_; }
   const Tensors& shards() const { return shards_; }
   const at::Tensor& shard_for(const at::Tensor& weight) const;
+  const ShardSpec& sharding(std::size_t index) const { return *weights_[index].sharding; }
   at::IntArrayRef shape(std::size_t index) const { return weights_[index].tensor.sizes(); }
 
   // Changes whenever a shard may have changed.
@@ -60,5 +61,8 @@ class FsdpBlock {
   std::vector<Weight> weights_;
   Tensors shards_;
 };
+
+// Warns once in a job.
+void warn_of_hook(const ProcessGroup& group, const std::string& parameter);
 
 }  // namespace ddplaunch

@@ -2,9 +2,12 @@
 
 #include <c10/util/ScopeExit.h>
 
+#include <algorithm>
+#include <ranges>
 #include <utility>
 
 #include "worker/autograd/graph.h"
+#include "worker/autograd/recomputation.h"
 #include "worker/comm/collectives.h"
 
 namespace ddplaunch {
@@ -40,6 +43,7 @@ class ReduceScatterNode final : public FsdpNode {
  public:
   ReduceScatterNode(std::int64_t number, FsdpScheduler& fsdp, const FsdpScheduler::Block& block)
       : FsdpNode(number, block->shards(), fsdp, block) {
+    const Recomputation::Pause not_the_functions_work;
     for (std::size_t index = 0; index < block->shards().size(); ++index) {
       add_input_metadata(zeros_for(index));
     }
@@ -62,27 +66,30 @@ class ReduceScatterNode final : public FsdpNode {
   void reduce(variable_list gradients) {
     fsdp_.reshard();
     Tensors sent;
-    std::vector<std::pair<at::Tensor, double>> receivers;
+    std::vector<std::pair<std::size_t, double>> receivers;
     bool in_bfloat16 = false;
     for (std::size_t index = 0; index < gradients.size(); ++index) {
       const at::Tensor& shard = block_->shards()[index];
       const auto wanted = schedule()->shard_reductions.find(id_of(shard));
       if (wanted == schedule()->shard_reductions.end()) continue;
       sent.push_back(gradients[index].defined() ? std::move(gradients[index]) : zeros_for(index));
-      receivers.emplace_back(shard, wanted->second.scale);
+      if (schedule()->deferred_scale != 1) sent.back() = sent.back() * schedule()->deferred_scale;
+      receivers.emplace_back(index, wanted->second.scale);
       in_bfloat16 = wanted->second.in_bfloat16;
     }
     fsdp_.reduce([&] {
       const PendingReduction reduction = start_reduce_scatter(
           block_->group(), name() + "'s reduce_scatter", std::move(sent), in_bfloat16);
-      return [reduction, receivers] {
+      return [reduction, receivers, block = block_] {
         const Tensors sums = reduction();
         for (std::size_t index = 0; index < sums.size(); ++index) {
-          const auto& [shard, scale] = receivers[index];
+          const auto& [weight, scale] = receivers[index];
+          const at::Tensor& shard = block->shards()[weight];
+          const at::Tensor sum = block->sharding(weight).as_shard(sums[index]);
           if (shard.grad().defined()) {
-            shard.grad().add_(sums[index], scale);
+            shard.grad().add_(sum, scale);
           } else {
-            shard.mutable_grad() = scale == 1 ? sums[index] : sums[index].mul_(scale);
+            shard.mutable_grad() = scale == 1 ? sum : sum.mul_(scale);
           }
         }
       };
@@ -103,14 +110,20 @@ class UnshardNode final : public FsdpNode {
   }
 
   void run_with_zeros() override {
-    FsdpScheduler::Block next;
-    for (const CollectiveNode* node : schedule()->remaining()) {
+    fsdp_.unshard(block_, reduce_node_, first_to_unshard(*schedule(), {}));
+  }
+
+  // The next block that the schedule will unshard, apart from those of `skipped`. It may be null.
+  static FsdpScheduler::Block first_to_unshard(const CollectiveSchedule& schedule,
+                                               const std::vector<FsdpScheduler::Call>& skipped) {
+    for (const CollectiveNode* node : schedule.remaining()) {
       const auto* later = dynamic_cast<const UnshardNode*>(node);
-      if (later == nullptr) continue;
-      next = later->block_;
-      break;
+      if (later != nullptr &&
+          std::ranges::count(skipped, later->block_, &FsdpScheduler::Call::block) == 0) {
+        return later->block_;
+      }
     }
-    fsdp_.unshard(block_, reduce_node_, next);
+    return nullptr;
   }
 
  protected:
@@ -122,6 +135,61 @@ class UnshardNode final : public FsdpNode {
  private:
   NodePtr reduce_node_;
 };
+
+// This node is at the outputs of a recomputed function that has called blocks. The rerun happens
+// here, and not on demand, because only here do all of those blocks have their weights.
+class RerunNode final : public FsdpNode {
+ public:
+  RerunNode(std::int64_t number, const variable_list& outputs, FsdpScheduler& fsdp,
+            std::vector<FsdpScheduler::Call> calls, std::weak_ptr<Recomputation> recomputation)
+      : FsdpNode(number, outputs, fsdp, calls.back().block),
+        calls_(std::move(calls)),
+        recomputation_(std::move(recomputation)) {}
+
+  void run_with_zeros() override {
+    fsdp_.hold(calls_, UnshardNode::first_to_unshard(*schedule(), calls_));
+    if (const auto recomputation = recomputation_.lock()) recomputation->rerun();
+  }
+
+ protected:
+  variable_list apply(variable_list&& gradients) override {
+    run_in_order([&] { run_with_zeros(); });
+    return std::move(gradients);
+  }
+
+ private:
+  std::vector<FsdpScheduler::Call> calls_;
+  std::weak_ptr<Recomputation> recomputation_;
+};
+
+// Makes the gradients of `outputs` pass through a new node.
+template <class Node, class... Arguments>
+void add_node_at(const std::vector<at::Tensor*>& outputs, Arguments&&... arguments) {
+  std::vector<at::Tensor*> places;
+  variable_list differentiable;
+  for (at::Tensor* output : outputs) {
+    if (!output->defined() || !torch::autograd::compute_requires_grad(*output)) continue;
+    places.push_back(output);
+    differentiable.push_back(*output);
+  }
+  const std::int64_t number = CollectiveNode::next_number();
+  if (places.empty()) return;
+  const NodePtr node =
+      make_node<Node>(number, differentiable, std::forward<Arguments>(arguments)...);
+  for (at::Tensor* output : places) {
+    *output = output->tensor_data();  // It keeps the version, so autograd still sees later writes.
+    torch::autograd::set_history(*output, node);
+  }
+}
+
+std::vector<at::Tensor*> run_block(const FsdpBlock& block, const detail::Forward& forward) {
+  std::vector<at::Tensor*> outputs = forward();
+  block.require_unchanged();
+  for (at::Tensor* output : outputs) {
+    if (output->defined() && block.shares_memory_with(*output)) *output = output->clone();
+  }
+  return outputs;
+}
 
 }  // namespace
 
@@ -139,6 +207,10 @@ void FsdpScheduler::unshard_for_forward(const Block& block, const NodePtr& reduc
 
 void FsdpScheduler::unshard(const Block& block, const NodePtr& reduce_node, const Block& next) {
   reshard();
+  if (std::erase(held_, block) > 0) {
+    unsharded_ = block;
+    return;
+  }
   if (prefetch_ && (prefetch_->block != block || prefetch_->revision != block->revision())) {
     cancel_prefetch();
   }
@@ -152,6 +224,22 @@ void FsdpScheduler::reshard() {
   if (const Block block = std::exchange(unsharded_, nullptr)) block->reshard();
 }
 
+void FsdpScheduler::hold(const std::vector<Call>& calls, const Block& next) {
+  release_held();
+  std::vector<Call> distinct;  // In the order of backward, as the last one may be prefetched.
+  for (const Call& call : calls | std::views::reverse) {
+    if (std::ranges::count(distinct, call.block, &Call::block) == 0) distinct.push_back(call);
+  }
+  for (auto call = distinct.begin(); call != distinct.end(); ++call) {
+    unshard(call->block, call->reduce_node, call + 1 != distinct.end() ? call[1].block : next);
+    held_.push_back(std::exchange(unsharded_, nullptr));
+  }
+}
+
+void FsdpScheduler::release_held() {
+  for (const Block& block : std::exchange(held_, {})) block->reshard();
+}
+
 void FsdpScheduler::reduce(const std::function<std::function<void()>()>& start) {
   finish_reduction();
   reduction_ = start();
@@ -159,6 +247,7 @@ void FsdpScheduler::reduce(const std::function<std::function<void()>()>& start) 
 
 void FsdpScheduler::finish_backward() {
   reshard();
+  release_held();
   cancel_prefetch();
   finish_reduction();
   latest_forward_.reset();
@@ -172,35 +261,39 @@ void FsdpScheduler::finish_reduction() {
   if (const auto finish = std::exchange(reduction_, nullptr)) finish();
 }
 
-void FsdpScheduler::run_forward(const Block& block,
-                                const std::function<std::vector<at::Tensor*>()>& forward) {
+void FsdpScheduler::note_call_in_recomputation(const Call& call) {
+  Recomputation* recomputation = Recomputation::current();
+  if (recomputation == nullptr) return;
+  if (!recomputation->on_outputs) calls_in_recomputation_.clear();
+  calls_in_recomputation_.push_back(call);
+  recomputation->on_outputs = [this, weak = recomputation->weak_from_this()](const auto& outputs) {
+    add_node_at<RerunNode>(outputs, *this, std::exchange(calls_in_recomputation_, {}), weak);
+  };
+}
+
+void FsdpScheduler::run_forward(const Block& block, const detail::Forward& forward) {
+  if (Recomputation::is_rerunning()) {
+    if (std::ranges::count(held_, block) == 0) {
+      throw Error(
+          "backward runs {} again for ddplaunch::recompute, and its weights are not there. Let the "
+          "function return all that the loss uses, and capture local variables by value.",
+          block->name());
+    }
+    run_block(*block, forward);
+    return;
+  }
   const std::int64_t first_number = CollectiveNode::next_number();
   NodePtr reduce_node;
   if (torch::autograd::compute_requires_grad(block->shards())) {
     reduce_node = make_node<ReduceScatterNode>(first_number, *this, block);
   }
-  unshard_for_forward(block, reduce_node);
+  note_call_in_recomputation({block, reduce_node});
+  {
+    const Recomputation::Pause not_the_functions_work;
+    unshard_for_forward(block, reduce_node);
+  }
   const auto at_exit = c10::make_scope_exit([&] { reshard(); });
-  const std::vector<at::Tensor*> outputs = forward();
-  block->require_unchanged();
-
-  std::vector<at::Tensor*> places;
-  variable_list differentiable;
-  for (at::Tensor* output : outputs) {
-    if (!output->defined()) continue;
-    if (block->shares_memory_with(*output)) *output = output->clone();
-    if (!torch::autograd::compute_requires_grad(*output)) continue;
-    places.push_back(output);
-    differentiable.push_back(*output);
-  }
-  const std::int64_t last_number = CollectiveNode::next_number();
-  if (places.empty()) return;
-  const NodePtr node =
-      make_node<UnshardNode>(last_number, differentiable, *this, block, reduce_node);
-  for (at::Tensor* output : places) {
-    *output = output->tensor_data();  // It keeps the version, so autograd still sees later writes.
-    torch::autograd::set_history(*output, node);
-  }
+  add_node_at<UnshardNode>(run_block(*block, forward), *this, block, reduce_node);
 }
 
 }  // namespace ddplaunch

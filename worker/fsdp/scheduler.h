@@ -1,5 +1,7 @@
 #pragma once
 
+#include <ddplaunch/detail/outputs.h>
+
 #include <functional>
 #include <memory>
 #include <optional>
@@ -11,19 +13,30 @@ namespace ddplaunch {
 
 // Decides when FSDP blocks communicate. At most one block is unsharded, one is being prefetched,
 // and one has its gradients in a reduce-scatter. All ranks make the same calls.
+//
+// In backward, the blocks that one function of ddplaunch::recompute calls are all unsharded for its
+// rerun. Each is then held until its own backward, so it needs no more all-gathers than usual.
 class FsdpScheduler {
  public:
   using Block = std::shared_ptr<FsdpBlock>;
+
+  // One forward of a block.
+  struct Call {
+    Block block;
+    NodePtr reduce_node;
+  };
 
   std::int64_t next_block_number() { return blocks_++; }
 
   // Collective. Runs `forward` with the block unsharded. `forward` returns pointers to its outputs.
   // The graph gets a node that unshards the block again, and a node that reduces its gradients.
-  void run_forward(const Block& block, const std::function<std::vector<at::Tensor*>()>& forward);
+  void run_forward(const Block& block, const detail::Forward& forward);
 
   // Reshards the current block, unshards `block`, and starts to prefetch `next` unless it is null.
   void unshard(const Block& block, const NodePtr& reduce_node, const Block& next);
   void reshard();
+  // Unshards the blocks of these calls, and holds each until unshard() is called for it.
+  void hold(const std::vector<Call>& calls, const Block& next);
 
   // Finishes the last reduction, and then starts one. `start` returns a function that finishes it.
   void reduce(const std::function<std::function<void()>()>& start);
@@ -39,11 +52,15 @@ class FsdpScheduler {
   };
 
   void unshard_for_forward(const Block& block, const NodePtr& reduce_node);
+  void note_call_in_recomputation(const Call& call);
+  void release_held();
   void cancel_prefetch();
   void finish_reduction();
 
   std::int64_t blocks_ = 0;
   Block unsharded_;
+  std::vector<Block> held_;
+  std::vector<Call> calls_in_recomputation_;
   std::optional<Prefetch> prefetch_;
   std::weak_ptr<FsdpBlock> latest_forward_;
   std::function<void()> reduction_;

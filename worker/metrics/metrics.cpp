@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 #include <unistd.h>
 
+#include <cmath>
 #include <cstdio>
 #include <utility>
 
@@ -31,32 +32,42 @@ Metrics::Metrics(const ProcessGroup& group, const StatusReporter& status, const 
                  find_variable(process_environment(), kRunIdVariable).value_or("none"));
 }
 
-Metrics::Series& Metrics::series(std::string_view name) {
+Metrics::Series* Metrics::count(std::string_view name, std::optional<double> weight) {
+  if (weight && (!std::isfinite(*weight) || *weight < 0)) {
+    throw Error("ctx.log's weight for '{}' is {}. Give a number from 0 up.", name, *weight);
+  }
+  if (weight == 0) return nullptr;
   const auto found = series_.find(name);
-  return found != series_.end() ? found->second : series_[std::string(name)];
+  Series& logged = found != series_.end() ? found->second : series_[std::string(name)];
+  logged.weight += weight.value_or(1);
+  logged.is_weighted = logged.is_weighted || weight;
+  return &logged;
 }
 
-void Metrics::log(std::string_view name, double value) {
-  Series& logged = series(name);
-  logged.host_sum += value;
-  ++logged.count;
+void Metrics::log(std::string_view name, double value, std::optional<double> weight) {
+  if (Series* logged = count(name, weight)) logged->host_sum += value * weight.value_or(1);
 }
 
-void Metrics::log(std::string_view name, const at::Tensor& value) {
+void Metrics::log(std::string_view name, const at::Tensor& value, std::optional<double> weight) {
   if (!value.defined() || value.numel() != 1) {
     throw Error("ctx.log got {} values for '{}'. Reduce them to one, with mean().", value.numel(),
                 name);
   }
   const auto is_logged = [&](const at::Tensor& loss) { return value.is_alias_of(loss); };
-  if (std::ranges::any_of(left_out_, is_logged)) return;
+  if (!weight && std::ranges::any_of(left_out_, is_logged)) return;
   if (value.is_cpu()) {
-    log(name, value.item<double>());
+    log(name, value.item<double>(), weight);
     return;
   }
-  Series& logged = series(name);
+  Series* logged = count(name, weight);
+  if (logged == nullptr) return;
   const at::Tensor term = value.detach().reshape({}).to(at::kDouble, false, /*copy=*/true);
-  logged.device_sum = logged.device_sum.defined() ? logged.device_sum + term : term;
-  ++logged.count;
+  at::Tensor& sum = logged->device_sum;
+  if (sum.defined()) {
+    sum = sum.add(term, weight.value_or(1));
+  } else {
+    sum = weight ? term * *weight : term;
+  }
 }
 
 void Metrics::on_backward(const at::Tensor& loss, bool has_samples) {
@@ -90,12 +101,13 @@ void Metrics::resume_at(std::int64_t step) {
   last_time_ = std::chrono::steady_clock::now();
 }
 
-Means Metrics::take_means() {
-  Means means;
+WeightedMeans Metrics::take_means() {
+  WeightedMeans means;
   for (const auto& [name, logged] : std::exchange(series_, {})) {
     if (logged.device_sum.defined()) synchronize_stream(logged.device_sum.device());
     const double on_device = logged.device_sum.defined() ? logged.device_sum.item<double>() : 0;
-    means[name] = (logged.host_sum + on_device) / static_cast<double>(logged.count);
+    means[name] = {(logged.host_sum + on_device) / logged.weight,
+                   logged.is_weighted ? logged.weight : 1};
   }
   return means;
 }
@@ -121,7 +133,7 @@ void Metrics::print() {
   last_print_ = std::chrono::steady_clock::now();
 }
 
-void Metrics::finish(std::int64_t step, const std::vector<Means>& means_of_ranks) {
+void Metrics::finish(std::int64_t step, const std::vector<WeightedMeans>& means_of_ranks) {
   report(step, merge_means(means_of_ranks));
   print();
 }

@@ -22,8 +22,10 @@ class Metrics {
   Metrics(const ProcessGroup& group, const StatusReporter& status, const RankInfo& info,
           const Settings& settings);
 
-  void log(std::string_view name, double value);
-  void log(std::string_view name, const at::Tensor& value);
+  // Without weights, each rank's mean counts the same, however many values the rank has logged.
+  void log(std::string_view name, double value, std::optional<double> weight = std::nullopt);
+  void log(std::string_view name, const at::Tensor& value,
+           std::optional<double> weight = std::nullopt);
 
   // The loss of an empty slice is NaN, and must not spoil the other ranks' mean if it is logged.
   void on_backward(const at::Tensor& loss, bool has_samples);
@@ -33,17 +35,19 @@ class Metrics {
   void resume_at(std::int64_t step);
 
   // This rank's means since the last line, for finish() on rank 0.
-  Means take_means();
-  void finish(std::int64_t step, const std::vector<Means>& means_of_ranks);
+  WeightedMeans take_means();
+  void finish(std::int64_t step, const std::vector<WeightedMeans>& means_of_ranks);
 
  private:
   struct Series {
     double host_sum = 0;
     at::Tensor device_sum;  // Read only for a line, since reading waits for the device.
-    std::int64_t count = 0;
+    double weight = 0;
+    bool is_weighted = false;
   };
 
-  Series& series(std::string_view name);
+  // Adds the weight to the series of that name. Null if the weight is 0.
+  Series* count(std::string_view name, std::optional<double> weight);
   void report(std::int64_t step, const Means& means);
   void print();
 

@@ -20,16 +20,17 @@ std::string printable(const std::string& name) {
 
 }  // namespace
 
-Means merge_means(const std::vector<Means>& of_ranks) {
+Means merge_means(const std::vector<WeightedMeans>& of_ranks) {
   Means sums;
-  std::map<std::string, int> ranks;
-  for (const Means& means : of_ranks) {
-    for (const auto& [name, mean] : means) {
-      sums[name] += mean;
-      ++ranks[name];
+  Means weights;
+  for (const WeightedMeans& means : of_ranks) {
+    for (const auto& [name, weighted] : means) {
+      const auto [mean, weight] = weighted;
+      sums[name] += mean * weight;
+      weights[name] += weight;
     }
   }
-  for (auto& [name, sum] : sums) sum /= ranks[name];
+  for (auto& [name, sum] : sums) sum /= weights[name];
   return sums;
 }
 

@@ -58,7 +58,11 @@ Model describe(const torch::jit::Module& module) {
   Model model;
   model.name = module.type()->name().value_or(c10::QualifiedName("Module")).name();
   model.parameters = list(module, /*parameters=*/true);
-  model.buffers = [module] { return list(module, /*parameters=*/false); };
+  model.buffers = [object = weak_object_of(module)] {
+    const auto alive = object.lock();
+    return alive ? list(torch::jit::Module(alive), /*parameters=*/false)
+                 : std::vector<NamedTensor>();
+  };
   model.move_to = [handle = module](c10::Device device) mutable { handle.to(device); };
   return model;
 }
@@ -82,6 +86,15 @@ std::vector<NamedTensor> tensors_of(detail::ModuleRef module) {
     throw Error("the module is null. Construct it first.");
   }
   return all;
+}
+
+at::Tensor checksum_of(const at::Tensor& tensor) {
+  const at::Tensor values = tensor.detach().resolve_conj().resolve_neg();
+  const at::Tensor dense = values.is_non_overlapping_and_dense() ? values : values.contiguous();
+  const auto width = values.element_size();
+  const at::ScalarType bits = width == 1 ? at::kChar : at::kShort;
+  const at::ScalarType word = width >= 4 ? at::kInt : bits;
+  return dense.as_strided({dense.numel()}, {1}).view(word).sum(word).to(at::kInt);
 }
 
 bool has_same_layout(const at::Tensor& tensor, const at::Tensor& parameter) {

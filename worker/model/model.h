@@ -4,7 +4,6 @@
 #include <ddplaunch/detail/module_ref.h>
 
 #include <functional>
-#include <memory>
 #include <string>
 #include <vector>
 
@@ -29,7 +28,6 @@ struct Model {
   std::vector<NamedTensor> parameters;
   std::function<std::vector<NamedTensor>()> buffers;  // TorchScript can replace them at any time.
   std::function<void(c10::Device)> move_to;           // Valid only while the module is alive.
-  std::shared_ptr<void> owner;
 };
 
 Model describe(torch::nn::Module& module);
@@ -37,5 +35,9 @@ Model describe(const torch::jit::Module& module);
 
 // Whether both tensors have one device, dtype and shape, and their values in one memory order.
 bool has_same_layout(const at::Tensor& tensor, const at::Tensor& parameter);
+
+// Adds the values' bits as integers that wrap around. That is exact in any order, and takes one
+// pass and no memory. The result is an int on the tensor's device.
+at::Tensor checksum_of(const at::Tensor& tensor);
 
 }  // namespace ddplaunch

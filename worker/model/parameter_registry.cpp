@@ -9,6 +9,16 @@ ParameterRegistry* active_registry = nullptr;
 
 }  // namespace
 
+std::vector<std::int64_t> ShardSpec::shard_shape() const {
+  std::vector<std::int64_t> sizes{range.count};
+  if (is_fsdp && shape.size() > 1) sizes.resize(shape.size(), 1);
+  return sizes;
+}
+
+at::Tensor ShardSpec::as_shard(const at::Tensor& flat) const {
+  return flat.view(shard_shape()).variable_data();
+}
+
 at::Tensor ShardSpec::shard_of_gradient(const at::Tensor& gradient) const {
   if (guard_of(gradient) != nullptr) return gradient;
   return with_guard(is_fsdp ? gradient : local_shard(group, gradient.to_dense()), gradient_guard);
@@ -32,6 +42,11 @@ ParameterRegistry::Record& ParameterRegistry::record_for(const at::Tensor& param
 
 void ParameterRegistry::add_replicated(const at::Tensor& parameter, Place place) {
   record_for(parameter).place = place;
+}
+
+void ParameterRegistry::remove_destroyed_tensors() {
+  const std::scoped_lock lock(mutex_);
+  std::erase_if(records_, [](const auto& item) { return item.second.tensor.expired(); });
 }
 
 std::optional<ParameterRegistry::Place> ParameterRegistry::place_of(

@@ -27,6 +27,11 @@ struct ShardSpec {
   // For the drift check, which cannot compare shards but can compare their learning rates.
   double latest_rate = 0;
 
+  // An FSDP shard has as many dimensions as its parameter, as in [count, 1, 1]. So the usual rule
+  // that only matrices get weight decay holds for shards too.
+  std::vector<std::int64_t> shard_shape() const;
+  // Gives this rank's values, in a row, that shape. The result is no view.
+  at::Tensor as_shard(const at::Tensor& flat) const;
   const std::string& name() const { return gradient_guard->name; }
   // This rank's guarded shard. `gradient` is a full one if the trainer has assigned it.
   at::Tensor shard_of_gradient(const at::Tensor& gradient) const;
@@ -41,6 +46,10 @@ class ParameterRegistry {
     std::size_t parameter;
     bool is_checked_for_drift;
   };
+  struct ReplicaBuffers {
+    std::function<std::vector<NamedTensor>()> list;
+    bool are_local;
+  };
 
   ParameterRegistry() = default;
   ParameterRegistry(const ParameterRegistry&) = delete;
@@ -53,6 +62,7 @@ class ParameterRegistry {
   static ParameterRegistry& active();
 
   void add_replicated(const at::Tensor& parameter, Place place);
+  void remove_destroyed_tensors();
   std::optional<Place> place_of(const at::Tensor& tensor) const;
 
   ShardSpec& add_sharded(const at::Tensor& parameter, const ProcessGroup& group, bool is_fsdp,
@@ -62,8 +72,7 @@ class ParameterRegistry {
   const ShardSpec* fsdp_sharding_of(const at::Tensor& tensor);
 
   UnreducedGradients unreduced;
-  // Each lists the buffers of one replica with Buffers::kLocal.
-  std::vector<std::function<std::vector<NamedTensor>()>> local_buffers;
+  std::unordered_map<const Replica*, ReplicaBuffers> buffers;
 
  private:
   struct Record {

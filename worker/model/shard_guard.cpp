@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "common/error.h"
+#include "worker/compat/operator_modes.h"
 
 namespace ddplaunch {
 namespace {
@@ -13,17 +14,6 @@ namespace {
 // LibTorch reserves this key for a Python library. It comes before the keys of autograd and
 // autocast, so we see the operator that the trainer has called.
 constexpr auto kGuardKey = c10::DispatchKey::DeferredInit;
-
-std::vector<at::Tensor> tensors_among(c10::ArrayRef<c10::IValue> arguments) {
-  std::vector<at::Tensor> tensors;
-  for (const c10::IValue& argument : arguments) {
-    for (const c10::IValue& item :
-         argument.isList() ? argument.toListRef() : c10::ArrayRef(argument)) {
-      if (item.isTensor()) tensors.push_back(item.toTensor());
-    }
-  }
-  return tensors;
-}
 
 void require_allowed(const ShardGuard& guard, const c10::OperatorHandle& op,
                      const std::vector<at::Tensor>& tensors) {
@@ -43,7 +33,7 @@ void require_allowed(const ShardGuard& guard, const c10::OperatorHandle& op,
     return;
   }
   throw Error(
-      "the gradient of {} is divided among the ranks, so {} would see only this rank's piece. Clip "
+      "the gradient of {} is divided among the ranks, so {} would see only this rank's shard. Clip "
       "with ctx.clip_grad_norm, which also gives the norm, and step with ddplaunch::AdamW, Adam or "
       "SGD.",
       guard.name, name);

@@ -47,7 +47,6 @@ void fused_step(torch::optim::Optimizer& optimizer, Kernel kernel) {
     for (const at::Tensor& parameter : group.params()) {
       if (!parameter.grad().defined()) continue;
       auto& state = state_of<State>(optimizer, parameter, options.amsgrad());
-      // A tied weight is listed twice, and torch::optim steps it twice. So do we, in two calls.
       AdamCall& call = calls[{++state.step(), parameter.get_device(), parameter.scalar_type()}];
       call.parameters.push_back(parameter);
       call.gradients.push_back(parameter.grad());
@@ -84,6 +83,16 @@ at::Tensor adam_step(Stock& optimizer, const torch::optim::Optimizer::LossClosur
 torch::Tensor AdamW::step(LossClosure closure) {
   return adam_step<torch::optim::AdamWOptions, torch::optim::AdamWParamState, torch::optim::AdamW>(
       *this, closure, kFusedAdamW);
+}
+
+void AdamW::save(torch::serialize::OutputArchive& archive) const {
+  warn_if_state_is_sharded(*this);
+  torch::optim::AdamW::save(archive);
+}
+
+void Adam::save(torch::serialize::OutputArchive& archive) const {
+  warn_if_state_is_sharded(*this);
+  torch::optim::Adam::save(archive);
 }
 
 torch::Tensor Adam::step(LossClosure closure) {

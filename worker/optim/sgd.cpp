@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <map>
 #include <tuple>
-#include <unordered_map>
 
 #include "worker/optim/step.h"
 
@@ -34,9 +33,7 @@ bool has_16_bits_on_the_cpu(const torch::optim::OptimizerParamGroup& group) {
 void fused_step(torch::optim::Optimizer& optimizer,
                 const torch::optim::OptimizerParamGroup& group) {
   const auto& options = static_cast<const torch::optim::SGDOptions&>(group.options());
-  // A tied weight is listed twice, and torch::optim steps it twice. So do we, in two calls.
-  std::unordered_map<TensorId, int> times_listed;
-  std::map<std::tuple<int, bool, c10::DeviceIndex, at::ScalarType>, SgdCall> calls;
+  std::map<std::tuple<bool, c10::DeviceIndex, at::ScalarType>, SgdCall> calls;
   for (const at::Tensor& parameter : group.params()) {
     if (!parameter.grad().defined()) continue;
     at::Tensor momentum;
@@ -49,8 +46,7 @@ void fused_step(torch::optim::Optimizer& optimizer,
       if (is_first_step) buffer = at::zeros_like(parameter);
       momentum = buffer;
     }
-    SgdCall& call = calls[{times_listed[id_of(parameter)]++, is_first_step, parameter.get_device(),
-                           parameter.scalar_type()}];
+    SgdCall& call = calls[{is_first_step, parameter.get_device(), parameter.scalar_type()}];
     call.parameters.push_back(parameter);
     call.gradients.push_back(parameter.grad());
     if (momentum.defined()) call.momenta.push_back(momentum);
@@ -58,8 +54,26 @@ void fused_step(torch::optim::Optimizer& optimizer,
   for (const auto& [key, call] : calls) {
     kFusedSgd(call.parameters, call.gradients, call.momenta, options.weight_decay(),
               options.momentum(), options.lr(), options.dampening(), options.nesterov(),
-              /*maximize=*/false, /*is_first_step=*/std::get<1>(key));
+              /*maximize=*/false, /*is_first_step=*/std::get<0>(key));
     std::ranges::for_each(call.parameters, bump_version);  // The kernel omits this.
+  }
+}
+
+// LibTorch cannot add a dense tensor to a sparse one. Checkpoints of version 0.3 restore sparse
+// momentum as dense, and an embedding's gradient may be dense in some steps.
+void match_sparse_momentum(torch::optim::Optimizer& optimizer) {
+  for (const auto& group : optimizer.param_groups()) {
+    const bool is_nesterov =
+        static_cast<const torch::optim::SGDOptions&>(group.options()).nesterov();
+    for (const at::Tensor& parameter : group.params()) {
+      const auto state = optimizer.state().find(id_of(parameter));
+      if (state == optimizer.state().end() || !parameter.grad().defined()) continue;
+      at::Tensor& momentum = static_cast<SGDParamState&>(*state->second).momentum_buffer();
+      if (!momentum.defined() || momentum.is_sparse() == parameter.grad().is_sparse()) continue;
+      if (momentum.is_sparse() || is_nesterov) {
+        momentum = momentum.is_sparse() ? momentum.to_dense() : momentum.to_sparse(1);
+      }
+    }
   }
 }
 
@@ -71,9 +85,15 @@ torch::Tensor SGD::step(LossClosure closure) {
         std::ranges::none_of(param_groups(), has_16_bits_on_the_cpu)) {
       for (const auto& group : param_groups()) fused_step(*this, group);
     } else {
+      match_sparse_momentum(*this);
       torch::optim::SGD::step();
     }
   });
+}
+
+void SGD::save(torch::serialize::OutputArchive& archive) const {
+  warn_if_state_is_sharded(*this);
+  torch::optim::SGD::save(archive);
 }
 
 }  // namespace ddplaunch

@@ -7,6 +7,7 @@
 #include <unordered_set>
 #include <utility>
 
+#include "common/log.h"
 #include "worker/comm/collectives.h"
 #include "worker/model/parameter_registry.h"
 
@@ -29,7 +30,7 @@ void require_sharded_state(const torch::optim::Optimizer& optimizer, const at::T
   const auto state = optimizer.state().find(id_of(parameter));
   if (state == optimizer.state().end()) return;
   for (const at::Tensor& tensor : state_tensors(*state->second)) {
-    if (!tensor.defined() || tensor.sizes() == at::IntArrayRef(sharding.range.count)) continue;
+    if (!tensor.defined() || tensor.sizes() == sharding.shard_shape()) continue;
     throw Error(
         "the optimizer has state for all of {}, which is split among the ranks. Call ctx.replicate "
         "before its first step and before restore(), and load its state from a checkpoint.",
@@ -85,9 +86,44 @@ void all_gather_parameters(const std::vector<ZeroParameter>& parameters) {
   }
 }
 
+// LibTorch's parameters() lists a tied weight twice, and Python's lists it once. The lists are put
+// back afterwards, because torch::load needs them to have their saved lengths.
+void with_distinct_parameters(torch::optim::Optimizer& optimizer,
+                              const std::function<void()>& work) {
+  std::vector<std::pair<Tensors*, Tensors>> shortened;
+  const auto at_exit = c10::make_scope_exit([&] {
+    for (auto& [list, full_list] : shortened) *list = std::move(full_list);
+  });
+  ska::flat_hash_set<TensorId> seen;
+  for (auto& group : optimizer.param_groups()) {
+    Tensors distinct;
+    for (const at::Tensor& parameter : group.params()) {
+      if (seen.insert(id_of(parameter)).second) distinct.push_back(parameter);
+    }
+    if (distinct.size() == group.params().size()) continue;
+    shortened.emplace_back(&group.params(), std::exchange(group.params(), std::move(distinct)));
+  }
+  work();
+}
+
 }  // namespace
 
-at::Tensor take_step(const torch::optim::Optimizer& optimizer,
+void warn_if_state_is_sharded(const torch::optim::Optimizer& optimizer) {
+  static bool has_warned = false;
+  for (const auto& group : optimizer.param_groups()) {
+    for (const at::Tensor& parameter : group.params()) {
+      const ShardSpec* sharding = ParameterRegistry::active().sharding_of(parameter);
+      if (sharding == nullptr || sharding->group.size() == 1 || std::exchange(has_warned, true))
+        continue;
+      log_warning(fmt::format(
+          "torch::save writes only rank {}'s shard of the optimizer's state for {}. To save all of "
+          "it, track the optimizer with ctx.checkpoints.",
+          sharding->group.rank(), sharding->name()));
+    }
+  }
+}
+
+at::Tensor take_step(torch::optim::Optimizer& optimizer,
                      const torch::optim::Optimizer::LossClosure& closure,
                      const StateTensors& state_tensors, const std::function<void()>& update) {
   at::Tensor loss;
@@ -108,7 +144,7 @@ at::Tensor take_step(const torch::optim::Optimizer& optimizer,
   const auto at_exit = c10::make_scope_exit([&] {
     for (const ZeroParameter& zero : sharded) swap_in_data(zero.parameter, zero.full);
   });
-  update();
+  with_distinct_parameters(optimizer, update);
   all_gather_parameters(sharded);
   at::autocast::clear_cache();  // It holds casts of the old weights.
   return loss;

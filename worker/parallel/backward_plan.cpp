@@ -1,6 +1,7 @@
 #include "worker/parallel/backward_plan.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "common/error.h"
 
@@ -9,16 +10,46 @@ namespace {
 
 using Totals = std::span<const std::int64_t>;
 
+// A weight is sent as its whole part and two parts of 40 bits after the point. Integers add up to
+// the same bits in any order.
+constexpr std::size_t kWeightCounts = 3;
+constexpr double kPartOfAWeight = 0x1p40;
+
+void add_weight(double weight, std::vector<std::int64_t>& counts) {
+  for (std::size_t part = 0; part < kWeightCounts; ++part) {
+    counts.push_back(static_cast<std::int64_t>(weight));
+    weight = (weight - std::floor(weight)) * kPartOfAWeight;
+  }
+}
+
+double weight_at(Totals totals, std::size_t first) {
+  double weight = 0;
+  for (std::size_t part = kWeightCounts; part-- > 0;) {
+    weight = static_cast<double>(totals[first + part]) + weight / kPartOfAWeight;
+  }
+  return weight;
+}
+
 // The counts of one replica. The last is repeated for each parameter, if counts_uses() is true.
-enum ReplicaCount : std::uint8_t { kWantsReduction, kWeight, kTrainableSetChanged, kIsUsed };
+enum ReplicaCount : std::uint8_t {
+  kWantsReduction = 0,
+  kTrainableSetChanged = 1,
+  kBuffersResized = 2,
+  kWeight = 3,
+  kWeightOfExtraTerms = kWeight + kWeightCounts,
+  kIsUsed = kWeightOfExtraTerms + kWeightCounts,
+};
+
+AccumulatedWeight with_this_call(const BackwardState& state, AccumulatedWeight accumulated) {
+  (state.is_extra_term ? accumulated.sum_of_extra_terms : accumulated.sum) += state.weight;
+  return accumulated;
+}
 
 bool counts_uses(const ReplicaState& replica) {
   return replica.find_unused || std::ranges::any_of(replica.parameters, &ParameterState::is_fsdp);
 }
 
-double ratio(std::int64_t part, std::int64_t total) {
-  return total == 0 ? 0 : static_cast<double>(part) / static_cast<double>(total);
-}
+double ratio(double part, double total) { return total == 0 ? 0 : part / total; }
 
 std::vector<ParameterPlan> plan_parameters(const BackwardState& state, const ReplicaState& replica,
                                            Totals totals) {
@@ -41,14 +72,14 @@ std::vector<ParameterPlan> plan_parameters(const BackwardState& state, const Rep
 }
 
 ReplicaPlan plan_accumulation(const BackwardState& state, const ReplicaState& replica,
-                              Totals totals, std::int64_t call_weight) {
+                              Totals totals, double call_weight) {
   const bool others_take_part = !totals.empty() && totals[kWantsReduction] > 0;
   if (call_weight == 0 || !(replica.counts_samples() || (replica.is_allowed && others_take_part))) {
     return {.accumulated = replica.accumulated};
   }
   // The total weight is not known yet. Dividing by the first keeps half precision in range.
-  const auto [sum, divisor] = replica.accumulated;
-  const AccumulatedWeight accumulated{sum + state.weight, divisor == 0 ? call_weight : divisor};
+  AccumulatedWeight accumulated = with_this_call(state, replica.accumulated);
+  if (accumulated.divisor == 0) accumulated.divisor = call_weight;
   return {.takes_part = true,
           .new_gradient_scale = ratio(call_weight, accumulated.divisor),
           .accumulated = accumulated,
@@ -56,7 +87,7 @@ ReplicaPlan plan_accumulation(const BackwardState& state, const ReplicaState& re
 }
 
 ReplicaPlan plan_reduction(const BackwardState& state, const ReplicaState& replica, Totals totals,
-                           std::int64_t call_weight) {
+                           double call_weight) {
   if (totals[kWantsReduction] == 0) {
     const bool goes_on = !replica.is_allowed || replica.has_local_gradients();
     return {.accumulated = goes_on ? replica.accumulated : AccumulatedWeight()};
@@ -66,10 +97,14 @@ ReplicaPlan plan_reduction(const BackwardState& state, const ReplicaState& repli
         "ctx.backward's .only leaves out a replica that another rank reduces. Give every rank the "
         "same list.");
   }
+  // An extra term that comes alone is the mean over its own samples.
+  const double counted = weight_at(totals, kWeight);
+  const double total = counted > 0 ? counted : weight_at(totals, kWeightOfExtraTerms);
   return {.takes_part = true,
           .trainable_set_has_changed = totals[kTrainableSetChanged] > 0,
-          .new_gradient_scale = ratio(call_weight, totals[kWeight]),
-          .local_gradient_scale = ratio(replica.accumulated.divisor, totals[kWeight]),
+          .has_resized_buffers = totals[kBuffersResized] > 0,
+          .new_gradient_scale = ratio(call_weight, total),
+          .local_gradient_scale = ratio(replica.accumulated.divisor, total),
           .parameters = plan_parameters(state, replica, totals)};
 }
 
@@ -81,7 +116,10 @@ void move_scale_to_loss(const BackwardState& state, BackwardPlan& plan) {
   const bool can_move =
       first != plan.replicas.end() && plan.call_weight > 0 && !state.has_collective_nodes;
   const double common = can_move ? first->new_gradient_scale : 1;
-  plan.loss_gradient = ratio(state.weight, plan.call_weight) * common * state.loss_scale;
+  const double share = ratio(state.weight, plan.call_weight) * common;
+  const bool defers = state.has_hooks && share > 0;
+  plan.deferred_scale = defers ? share : 1;
+  plan.loss_gradient = (defers ? 1 : share) * state.loss_scale;
   for (ReplicaPlan& replica : plan.replicas) {
     double& scale = replica.new_gradient_scale;
     scale = plan.call_weight == 0 ? 1 : scale / common / state.loss_scale;
@@ -99,32 +137,40 @@ bool ReplicaState::has_local_gradients() const {
 }
 
 std::vector<std::int64_t> handshake_counts(const BackwardState& state) {
-  std::vector<std::int64_t> counts{state.weight};
+  std::vector<std::int64_t> counts;
+  add_weight(state.weight, counts);
   const auto add_flag = [&](bool flag) { counts.push_back(flag ? 1 : 0); };
   for (const ReplicaState& replica : state.replicas) {
     // A last call whose loss skips the replica must still reduce what has been accumulated.
     add_flag(replica.is_reached() || (replica.is_allowed && replica.has_local_gradients() &&
                                       (replica.find_unused || !state.loss_has_graph)));
-    counts.push_back(state.weight + replica.accumulated.sum);
     add_flag(replica.trainable_set_has_changed);
+    add_flag(replica.has_resized_buffers);
+    const AccumulatedWeight accumulated = with_this_call(state, replica.accumulated);
+    add_weight(accumulated.sum, counts);
+    add_weight(accumulated.sum_of_extra_terms, counts);
     if (!counts_uses(replica)) continue;
     for (const ParameterState& parameter : replica.parameters) {
-      add_flag((state.weight > 0 && parameter.is_reached) || parameter.has_local_gradient);
+      add_flag(((state.weight > 0 || state.others_need_gradients) && parameter.is_reached) ||
+               parameter.has_local_gradient);
     }
   }
   return counts;
 }
 
+bool any_rank_has_weight(Totals totals) { return weight_at(totals, 0) > 0; }
+
 BackwardPlan plan_backward(const BackwardState& state, Totals totals) {
-  BackwardPlan plan{.call_weight = state.has_collective_nodes ? totals[0] : state.weight};
-  std::size_t offset = 1;
+  BackwardPlan plan{.call_weight =
+                        state.has_collective_nodes ? weight_at(totals, 0) : state.weight};
+  std::size_t offset = kWeightCounts;
   for (const ReplicaState& replica : state.replicas) {
     const Totals own = totals.empty() ? totals : totals.subspan(offset);
     offset += kIsUsed + (counts_uses(replica) ? replica.parameters.size() : 0);
     plan.replicas.push_back(state.sync ? plan_reduction(state, replica, own, plan.call_weight)
                                        : plan_accumulation(state, replica, own, plan.call_weight));
   }
-  if (state.sync && totals[0] > 0 &&
+  if (state.sync && any_rank_has_weight(totals) &&
       std::ranges::none_of(plan.replicas, &ReplicaPlan::takes_part)) {
     throw Error(
         "the loss depends on no replicated parameter, so there is nothing to reduce. Pass the "

@@ -12,8 +12,9 @@ namespace ddplaunch {
 
 // The weights of the calls with .sync = false since a replica's last reduction.
 struct AccumulatedWeight {
-  std::int64_t sum = 0;
-  std::int64_t divisor = 0;  // .grad() holds Σ weight·gradient / divisor.
+  double sum = 0;
+  double sum_of_extra_terms = 0;
+  double divisor = 0;  // .grad() holds Σ weight·gradient / divisor.
 };
 
 struct ParameterState {
@@ -29,6 +30,7 @@ struct ReplicaState {
   bool is_allowed = true;  // By BackwardOptions::only.
   bool find_unused = false;
   bool trainable_set_has_changed = false;
+  bool has_resized_buffers = false;
   AccumulatedWeight accumulated{};
 
   bool is_reached() const;
@@ -40,11 +42,14 @@ struct ReplicaState {
 // What one rank knows before the handshake.
 struct BackwardState {
   std::vector<ReplicaState> replicas{};
-  std::int64_t weight = 1;
+  double weight = 1;
+  bool is_extra_term = false;
   bool sync = true;
   double loss_scale = 1;
   bool loss_has_graph = true;
   bool has_collective_nodes = false;
+  bool others_need_gradients = false;  // Of this rank's parameters, even if its weight is 0.
+  bool has_hooks = false;              // Or other code of the trainer's that sees gradients.
 
   bool needs_handshake() const { return sync || has_collective_nodes; }
 };
@@ -59,6 +64,7 @@ struct ParameterPlan {
 struct ReplicaPlan {
   bool takes_part = false;
   bool trainable_set_has_changed = false;  // On any rank.
+  bool has_resized_buffers = false;        // On any rank.
   double new_gradient_scale = 1;           // For the gradients that autograd computes now.
   double local_gradient_scale = 1;         // For the accumulated gradients, before they are summed.
   AccumulatedWeight accumulated{};         // After this call.
@@ -68,13 +74,21 @@ struct ReplicaPlan {
 struct BackwardPlan {
   // The sample count that autograd's gradients are averaged over. It is that of all ranks if the
   // graph has collective nodes, which mix the ranks' gradients, and otherwise this rank's.
-  std::int64_t call_weight = 0;
+  double call_weight = 0;
   double loss_gradient = 0;  // Autograd starts from this value.
+  // Hooks must see the loss's own gradient. The rest of loss_gradient is then this factor, which is
+  // applied to whatever leaves this rank's graph.
+  double deferred_scale = 1;
   std::vector<ReplicaPlan> replicas{};
 };
 
-// The first count is the rank's weight.
+// The handshake can add weights from the first to the second, and 0.
+inline constexpr double kMinWeight = 1e-12;
+inline constexpr double kMaxWeight = 1e15;
+
 std::vector<std::int64_t> handshake_counts(const BackwardState& state);
+
+bool any_rank_has_weight(std::span<const std::int64_t> totals);
 
 // `totals` is empty unless state.needs_handshake(). Throws Error if no plan can be right.
 BackwardPlan plan_backward(const BackwardState& state, std::span<const std::int64_t> totals);

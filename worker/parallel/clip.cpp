@@ -1,10 +1,11 @@
+#include "worker/parallel/clip.h"
+
 #include <cmath>
 #include <unordered_set>
 
 #include "worker/comm/collectives.h"
 #include "worker/comm/tensor_groups.h"
 #include "worker/device/device.h"
-#include "worker/parallel/data_parallel.h"
 
 namespace ddplaunch {
 namespace {

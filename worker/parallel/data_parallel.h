@@ -7,9 +7,12 @@
 #include <functional>
 #include <optional>
 
+#include "worker/autograd/gradient_hooks.h"
 #include "worker/fsdp/scheduler.h"
+#include "worker/parallel/finite_check.h"
 #include "worker/parallel/random_streams.h"
 #include "worker/parallel/replica.h"
+#include "worker/parallel/step_skipper.h"
 
 namespace ddplaunch {
 
@@ -25,7 +28,7 @@ struct ControlFlags {
 // Owns the replicas, and carries out the plan of each backward.
 class DataParallel {
  public:
-  using OnBackward = std::function<void(const at::Tensor& loss, std::int64_t weight)>;
+  using OnBackward = std::function<void(const at::Tensor& loss, double weight)>;
 
   DataParallel(World& world, ParameterRegistry& registry, RandomStreams& random,
                ControlFlags& control, OnBackward on_backward)
@@ -37,7 +40,10 @@ class DataParallel {
 
   // As Context's functions of the same names.
   Replica& replicate(Model model, const ReplicaOptions& options);
-  void backward(const at::Tensor& loss, const BackwardOptions& options, double loss_scale = 1);
+  void backward(const at::Tensor& loss, const BackwardOptions& options,
+                std::optional<double> loss_scale = std::nullopt);
+  // Collective. Call it when the optimizer has taken this step.
+  void on_step(std::int64_t step);
 
   // Collective.
   FsdpScheduler::Block shard(torch::nn::Module& block);
@@ -45,16 +51,21 @@ class DataParallel {
 
   const ProcessGroup& group() const { return world_.group(); }
   ParameterRegistry& registry() const { return registry_; }
-  const std::deque<Replica>& replicas() const { return replicas_; }
+  const std::vector<Replica*>& replicas() const { return replicas_; }
+  FiniteCheck& finite_check() { return finite_check_; }
 
  private:
   struct Call;
 
   void require_not_replicated(const Model& model) const;
+  void register_replicas();
+  void release_unused_replicas();
   void describe_replicas(Tensors leaves, Call& call);
   std::vector<std::int64_t> handshake(const Call& call);
   void begin_replicas(Call& call);
-  void begin_parameters(Replica& replica, const ReplicaPlan& plan, Call& call) const;
+  void begin_parameters(Replica& replica, const ReplicaState& state, const ReplicaPlan& plan,
+                        Call& call) const;
+  void hook_other_leaves(const Call& call, TemporaryHooks& hooks);
   void run_autograd(Call& call);
   void end_replicas(const Call& call);
 
@@ -64,17 +75,13 @@ class DataParallel {
   ControlFlags& control_;
   OnBackward on_backward_;
   BucketQueue queue_;
-  std::deque<Replica> replicas_;
+  std::deque<Replica> all_replicas_;
+  std::vector<Replica*> replicas_;  // Those that have not been released.
+  bool has_new_replica_ = false;
   FsdpScheduler fsdp_;
+  FiniteCheck finite_check_{group(), replicas_};
+  StepSkipper skipper_{group(), registry_};
   bool was_interrupted_ = false;
 };
-
-// Collective. The joint L2 norm, equal on all ranks. Errors name the call by `caller`.
-double gradient_norm(const ProcessGroup& group, ParameterRegistry& registry,
-                     const Tensors& parameters, const char* caller);
-
-// As Context::clip_grad_norm.
-double clip_grad_norm(const ProcessGroup& group, ParameterRegistry& registry,
-                      const Tensors& parameters, double max);
 
 }  // namespace ddplaunch

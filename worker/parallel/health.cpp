@@ -11,17 +11,6 @@
 namespace ddplaunch {
 namespace {
 
-// Adds the values' bits as integers that wrap around. That is exact in any order, and takes one
-// pass and no memory.
-at::Tensor checksum_of(const at::Tensor& parameter) {
-  const at::Tensor values = parameter.detach();
-  const at::Tensor dense = values.is_non_overlapping_and_dense() ? values : values.contiguous();
-  const auto width = values.element_size();
-  const at::ScalarType bits = width == 1 ? at::kChar : at::kShort;
-  const at::ScalarType word = width >= 4 ? at::kInt : bits;
-  return dense.as_strided({dense.numel()}, {1}).view(word).sum(word).to(at::kInt);
-}
-
 std::string checksums_of(const std::vector<const Parameter*>& parameters, c10::Device device) {
   if (parameters.empty()) return {};
   std::vector<at::Tensor> sums;
@@ -59,9 +48,9 @@ void HealthCheck::on_step(std::int64_t step) {
   if (group_.size() == 1 || (step != 1 && step != 10 && step % 100 != 0)) return;
   const std::int64_t last_step = std::exchange(last_step_, step);
   std::vector<const Parameter*> parameters;
-  for (const Replica& replica : parallel_.replicas()) {
-    if (!replica.options().check_drift) continue;
-    for (const Parameter& parameter : replica.parameters()) parameters.push_back(&parameter);
+  for (const Replica* replica : parallel_.replicas()) {
+    if (!replica->options().check_drift) continue;
+    for (const Parameter& parameter : replica->parameters()) parameters.push_back(&parameter);
   }
   const Stragglers::Period period = take_period();
   const std::string checksums = checksums_of(parameters, group_.device());

@@ -23,7 +23,7 @@ bool is_weight_of_an_rnn(std::string_view name) {
 class Parameter::GradientHook final : public torch::autograd::FunctionPreHook {
  public:
   // The node owns both the hook and the tensor, so a reference is safe and makes no cycle.
-  GradientHook(const at::Tensor& tensor, std::shared_ptr<const HookState> state)
+  GradientHook(const at::Tensor& tensor, std::shared_ptr<HookState> state)
       : tensor_(tensor), state_(std::move(state)) {}
 
   variable_list operator()(const variable_list& gradients) override {
@@ -32,25 +32,33 @@ class Parameter::GradientHook final : public torch::autograd::FunctionPreHook {
     // FSDP writes its gradients to .grad() itself, so this one has not come through the block.
     if (state_->is_fsdp) {
       throw Error(
-          "the loss uses {} directly, but that is only this rank's piece of a sharded weight. Use "
+          "the loss uses {} directly, but that is only this rank's shard of a sharded weight. Use "
           "it only through its block's forward; for a penalty on its size, use weight_decay.",
           state_->full_name);
     }
-    if (!state_->scale) {
+    std::optional<Expected>& expected = state_->expected;
+    if (!expected) {
       ParameterRegistry::active().unreduced.add(tensor_, state_->full_name,
                                                 LocalBecause::kPlainBackward);
       return gradients;
     }
+    if (!std::exchange(expected->has_gradient, false)) {
+      throw Error(
+          "{} got a gradient from a backward() inside ctx.backward, which the other ranks cannot "
+          "reduce. To run a layer again in backward, use ddplaunch::recompute.",
+          state_->full_name);
+    }
+    if (expected->is_zeros && has_gradient_hooks(tensor_)) gradient = at::zeros_like(gradient);
     // Only a C++ module can tell us in advance that its gradients are sparse.
     if (gradient.is_sparse() && !state_->keep_sparse) gradient = gradient.to_dense();
-    if (*state_->scale != 1) return {gradient * *state_->scale};
+    if (expected->scale != 1) return {gradient * expected->scale};
     // Autograd may use this very tensor as .grad(), which we then reduce in place.
     return {!tensor_.grad().defined() && shares_memory(gradient) ? gradient.clone() : gradient};
   }
 
  private:
   const at::Tensor& tensor_;
-  std::shared_ptr<const HookState> state_;
+  std::shared_ptr<HookState> state_;
 };
 
 Parameter::Parameter(const NamedTensor& named, const std::string& model_name, Split split,
@@ -101,6 +109,13 @@ void Parameter::follow_tensor() {
   accumulator_->add_pre_hook(std::make_unique<GradientHook>(*leaf_at(accumulator_.get()), hook_));
 }
 
+bool Parameter::is_held_elsewhere(std::size_t references,
+                                  std::size_t references_to_accumulator) const {
+  if (!accumulator_) return tensor_.use_count() > references + 1;
+  return tensor_.use_count() > references + 2 ||  // The accumulator holds the tensor too.
+         std::cmp_greater(accumulator_.use_count(), references_to_accumulator + 1);
+}
+
 void Parameter::begin_accumulation() {
   if (!has_local_gradient()) reduced_earlier_ = std::exchange(tensor_.mutable_grad(), {});
 }
@@ -148,7 +163,7 @@ void Parameter::end_reduction(bool is_used) {
   at::Tensor& gradient = tensor_.mutable_grad();
   if (sharding_ != nullptr) {
     const BypassShardGuards all_are_shards;
-    if (!gradient.defined()) gradient = at::zeros({sharding_->range.count}, tensor_.options());
+    if (!gradient.defined()) gradient = at::zeros(sharding_->shard_shape(), tensor_.options());
     if (const at::Tensor earlier = std::exchange(reduced_earlier_, {}); earlier.defined()) {
       gradient.add_(sharding_->shard_of_gradient(earlier));
     }

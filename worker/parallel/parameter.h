@@ -33,9 +33,18 @@ class Parameter {
   // reduction. Also hooks a tensor that has been unfrozen, and accepts one that its RNN has moved.
   void follow_tensor();
 
-  // While a scale is set, new gradients are multiplied by it. Without one, a new gradient must have
-  // come from a plain loss.backward().
-  void set_gradient_scale(std::optional<double> scale) { hook_->scale = scale; }
+  // What one ctx.backward gives this parameter.
+  struct Expected {
+    double scale;       // For the gradient.
+    bool has_gradient;  // Any other gradient comes from a backward inside that backward.
+    bool is_zeros;      // Whatever the trainer's hooks make of it.
+  };
+  // While nothing is expected, a new gradient must have come from a plain loss.backward().
+  void expect(std::optional<Expected> expected) { hook_->expected = expected; }
+
+  // Whether the trainer or a graph still holds the tensor. The Parameter's owners hold
+  // `references`.
+  bool is_held_elsewhere(std::size_t references, std::size_t references_to_accumulator) const;
 
   // Call these around a backward with .sync = false that reaches this parameter.
   void begin_accumulation();
@@ -56,7 +65,7 @@ class Parameter {
     std::string full_name;
     bool keep_sparse = false;
     bool is_fsdp = false;
-    std::optional<double> scale;
+    std::optional<Expected> expected;
   };
   class GradientHook;
 

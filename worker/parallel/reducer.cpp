@@ -94,12 +94,7 @@ void Reducer::begin() {
 void Reducer::mark_ready(std::size_t parameter) {
   const std::scoped_lock lock(mutex_);
   if (is_ready_.empty()) return;
-  if (is_ready_[parameter]) {
-    throw Error(
-        "a parameter of shape {} got its gradient twice in one ctx.backward, so the second would "
-        "not be reduced. Do not call backward() inside a hook or a custom function.",
-        parameters_[parameter].sizes().vec());
-  }
+  if (is_ready_[parameter]) return;  // A backward inside a backward has given it no gradient.
   is_ready_[parameter] = true;
   --buckets_[bucket_of_[parameter]].missing;
   while (next_bucket_ < buckets_.size() && buckets_[next_bucket_].missing == 0) {
@@ -148,7 +143,7 @@ void reduce_sparse_gradient(const ProcessGroup& group, const at::Tensor& paramet
   at::Tensor& gradient = parameter.mutable_grad();
   const bool is_rows = !gradient.defined() || (gradient.is_sparse() && gradient.sparse_dim() == 1);
   std::vector<std::int64_t> any_dense{is_rows ? 0 : 1};
-  all_reduce(group, any_dense, Op::kMax, "a sparse gradient's vote");
+  all_reduce(group, any_dense, Op::kMax, "ctx.backward's check of a sparse gradient");
   if (any_dense[0] != 0) {
     gradient = gradient.defined() ? gradient.to_dense() : at::zeros_like(parameter);
     all_reduce(group, gradient, Op::kSum);

@@ -47,6 +47,8 @@ class Reducer {
   Reducer& operator=(const Reducer&) = delete;
   ~Reducer();
 
+  const Tensors& parameters() const { return parameters_; }
+
   // Before a backward that syncs. Every parameter must then be marked ready once.
   void begin();
   // The parameter's .grad() now holds this rank's term of the sum. Autograd's hooks call this.

@@ -3,6 +3,8 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <array>
+#include <unordered_set>
 #include <utility>
 
 #include "worker/autograd/graph.h"
@@ -10,6 +12,8 @@
 
 namespace ddplaunch {
 namespace {
+
+constexpr std::array kNonFiniteNames{"kStop", "kSkip", "kIgnore"};
 
 // The strides matter, because a bucket holds each gradient in its parameter's memory order.
 std::string fact_about(const char* kind, const NamedTensor& named, const ShardSpec* fsdp,
@@ -38,7 +42,7 @@ Replica::Replica(Model model, const ReplicaOptions& options, World& world,
   require_no_tie_to_a_block();
   const auto move_to = std::exchange(model_.move_to, {});
   if (options_.move) move_to(group_.device());
-  require_same_model_as_main();
+  require_same_model_as_main(/*with_buffers=*/true);
   if (const auto devices = devices_in_use(); devices != group_.devices()) {
     world.claim_devices(devices);
   }
@@ -50,9 +54,9 @@ Replica::Replica(Model model, const ReplicaOptions& options, World& world,
     if (!parameters_.back().is_fsdp()) weights.push_back(named.tensor);
   }
   broadcast_from_main(group_, weights);
-  broadcast_buffers();
+  buffer_sync_.broadcast(/*compare_shapes=*/true);
   trainable_ = trainable_now();
-  if (options.buffers == Buffers::kLocal) registry.local_buffers.push_back(model_.buffers);
+  registry.buffers[this] = {model_.buffers, options.buffers == Buffers::kLocal};
 }
 
 void Replica::require_no_tie_to_a_block() const {
@@ -60,7 +64,7 @@ void Replica::require_no_tie_to_a_block() const {
     const ShardGuard* guard = guard_of(named.tensor);
     if (guard == nullptr) continue;
     throw Error(
-        "parameter '{}' of {} is also {}, of which a rank holds only a piece. Register the Sharded "
+        "parameter '{}' of {} is also {}, of which a rank holds only a shard. Register the Sharded "
         "module and not the block inside, and keep a tied weight out of sharded blocks.",
         named.name(), model_.name, guard->name);
   }
@@ -85,19 +89,21 @@ std::vector<c10::Device> Replica::devices_in_use() const {
   return devices;
 }
 
-void Replica::require_same_model_as_main() const {
+void Replica::require_same_model_as_main(bool with_buffers) const {
   const std::vector<c10::Device> devices = devices_in_use();
   std::vector<std::string> facts{
       fmt::format("find_unused = {}, buffers = {}, bucket_bytes = {} and check_drift = {}",
                   options_.find_unused, options_.buffers == Buffers::kRank0 ? "kRank0" : "kLocal",
                   options_.bucket_bytes, options_.check_drift),
       fmt::format("split = {} and exchange_bfloat16 = {}",
-                  options_.split == Split::kNone ? "kNone" : "kState", options_.exchange_bfloat16)};
+                  options_.split == Split::kNone ? "kNone" : "kState", options_.exchange_bfloat16),
+      fmt::format("non_finite = {}",
+                  kNonFiniteNames.at(static_cast<std::size_t>(options_.non_finite)))};
   for (const auto& named : model_.parameters) {
     const ShardSpec* fsdp = registry_.fsdp_sharding_of(named.tensor);
     facts.push_back(fact_about("parameter", named, fsdp, devices));
   }
-  for (const auto& named : model_.buffers()) {
+  for (const auto& named : with_buffers ? model_.buffers() : std::vector<NamedTensor>()) {
     facts.push_back(fact_about("buffer", named, nullptr, devices));
   }
   require_same_as_main(group_, facts, model_.name,
@@ -130,6 +136,7 @@ void Replica::inspect() {
 
 void Replica::describe(ReplicaState& state) const {
   state.accumulated = accumulated;
+  state.has_resized_buffers = options_.buffers == Buffers::kRank0 && buffer_sync_.has_resized();
   for (std::size_t index = 0; index < parameters_.size(); ++index) {
     const Parameter& parameter = parameters_[index];
     ParameterState& described = state.parameters[index];
@@ -145,7 +152,7 @@ void Replica::describe(ReplicaState& state) const {
 // find_unused the graph may change from step to step, so we use the parameters' order, reversed.
 void Replica::prepare_reducer(const at::Tensor& loss, bool trainable_set_has_changed,
                               BucketQueue& queue) {
-  if (trainable_set_has_changed) require_same_model_as_main();
+  if (trainable_set_has_changed) require_same_model_as_main(/*with_buffers=*/false);
   if (std::exchange(has_buckets_, true) && !trainable_set_has_changed) return;
   reducer_.reset();
   trainable_ = trainable_now();
@@ -170,23 +177,23 @@ void Replica::prepare_reducer(const at::Tensor& loss, bool trainable_set_has_cha
   reducer_ = std::make_unique<Reducer>(std::move(dense), options_, group_, queue);
 }
 
-// A write increments a buffer's version, and a graph that has saved the buffer then throws in
-// backward. That is right if this rank has changed the buffer, as the graph needs its own values.
-// Any other buffer is a constant, or BatchNorm's statistics, and is written through an alias.
-void Replica::broadcast_buffers() {
-  const std::vector<NamedTensor> buffers = model_.buffers();
-  buffer_versions_.resize(buffers.size());
-  Tensors targets;
-  for (std::size_t index = 0; index < buffers.size(); ++index) {
-    const at::Tensor& buffer = buffers[index].tensor;
-    if (buffer.layout() != at::kStrided) continue;
-    const bool has_changed = version_of(buffer) != buffer_versions_[index];
-    targets.push_back(has_changed ? buffer : buffer.variable_data());
+bool Replica::is_in_use() const {
+  std::unordered_set<TensorId> reduced;
+  for (const at::Tensor& tensor : reducer_ ? reducer_->parameters() : Tensors()) {
+    reduced.insert(id_of(tensor));
   }
-  broadcast_from_main(group_, targets);
-  for (std::size_t index = 0; index < buffers.size(); ++index) {
-    buffer_versions_[index] = version_of(buffers[index].tensor);
-  }
+  return parameters_.empty() || std::ranges::any_of(parameters_, [&](const Parameter& parameter) {
+           // model_ holds the tensor, and the reducer holds both the tensor and its accumulator.
+           const std::size_t in_reducer = reduced.count(id_of(parameter.tensor()));
+           return parameter.is_held_elsewhere(1 + in_reducer, in_reducer);
+         });
+}
+
+void Replica::release() {
+  reducer_.reset();
+  parameters_.clear();
+  model_ = {};
+  registry_.buffers.erase(this);
 }
 
 }  // namespace ddplaunch

@@ -8,6 +8,7 @@
 
 #include "worker/comm/world.h"
 #include "worker/parallel/backward_plan.h"
+#include "worker/parallel/buffer_sync.h"
 #include "worker/parallel/parameter.h"
 #include "worker/parallel/reducer.h"
 
@@ -33,11 +34,17 @@ class Replica {
 
   // Collective. Builds the reducer at the first reduction, and again after a freeze or an unfreeze.
   void prepare_reducer(const at::Tensor& loss, bool trainable_set_has_changed, BucketQueue& queue);
+  bool has_buckets() const { return has_buckets_; }
   // Null before that, and if no gradient goes into a bucket.
   Reducer* reducer() const { return reducer_.get(); }
 
-  // Collective. Copies rank 0's buffers.
-  void broadcast_buffers();
+  std::vector<NamedTensor> buffers() const { return model_.buffers(); }
+  BufferSync& buffer_sync() { return buffer_sync_; }
+
+  // Whether the trainer can still reach any of the parameters.
+  bool is_in_use() const;
+  // Frees the parameters. Only this object's address stays valid, for BackwardOptions::only.
+  void release();
 
   AccumulatedWeight accumulated;
 
@@ -45,7 +52,7 @@ class Replica {
   std::vector<bool> trainable_now() const;
   std::vector<c10::Device> devices_in_use() const;
   void require_no_tie_to_a_block() const;
-  void require_same_model_as_main() const;
+  void require_same_model_as_main(bool with_buffers) const;
 
   Model model_;
   ReplicaOptions options_;
@@ -55,7 +62,7 @@ class Replica {
   std::vector<bool> trainable_;  // As it was when reducer_ was built.
   bool has_buckets_ = false;
   std::unique_ptr<Reducer> reducer_;
-  std::vector<std::int64_t> buffer_versions_;  // As the last broadcast left them.
+  BufferSync buffer_sync_{group_, model_};
 };
 
 }  // namespace ddplaunch

@@ -11,7 +11,7 @@ namespace ddplaunch {
 namespace {
 
 // A row of the table, and the means since the last line of metrics.
-using RankSummary = std::pair<std::string, Means>;
+using RankSummary = std::pair<std::string, WeightedMeans>;
 
 // A row fits in 80 columns.
 constexpr const char* kClosingRow = "{:>6}  {:<7} {:>11} {:>10} {:>7} {:>7} {:>8} {:>8} {:>7}";
@@ -43,7 +43,7 @@ void print_closing(Metrics& metrics, std::int64_t steps, bool is_finished,
                                   steps, steps == 1 ? "" : "s") +
                       fmt::format(kClosingRow, "rank", "device", "device peak", "host peak",
                                   "set-up", "data", "compute", "waiting", "saving");
-  std::vector<Means> means;
+  std::vector<WeightedMeans> means;
   for (const std::string& summary : summaries) {
     const auto [row, own_means] = decode_object<RankSummary>(summary);
     table += '\n' + row;

@@ -3,13 +3,39 @@
 
 #include <cmath>
 
+#include "common/log.h"
+#include "common/random.h"
+#include "worker/autograd/collectives.h"
+#include "worker/autograd/recomputation.h"
 #include "worker/comm/collectives.h"
 #include "worker/data/loader.h"
 #include "worker/device/device.h"
+#include "worker/parallel/clip.h"
 #include "worker/parallel/data_parallel.h"
 #include "worker/runtime/runtime.h"
 
 namespace ddplaunch {
+namespace {
+
+const ProcessGroup& group_for(const detail::Runtime& runtime, const char* collective) {
+  if (Recomputation::current() == nullptr) return runtime.group;
+  throw Error(
+      "ctx.{} is called in a function of ddplaunch::recompute, which only some ranks may run "
+      "again. "
+      "Call it outside, or use all_reduce_with_grad or all_gather_with_grad.",
+      collective);
+}
+
+void warn_of_cut_graph(detail::Runtime& runtime, const char* collective, const char* replacement) {
+  if (!at::GradMode::is_enabled() || runtime.group.rank() != 0) return;
+  if (std::exchange(runtime.has_warned_of_cut_graph, true)) return;
+  log_warning(fmt::format(
+      "ctx.{} got a tensor that requires a gradient, but autograd does not record the call. If the "
+      "loss depends on the result, use ctx.{}_with_grad. Otherwise pass tensor.detach().",
+      collective, replacement));
+}
+
+}  // namespace
 
 // The trainer may call us from a thread of its own.
 detail::Runtime& Context::runtime() const {
@@ -32,28 +58,47 @@ void Context::seed(std::uint64_t seed) { runtime().random.seed(seed); }
 at::Generator Context::shared_generator() const { return runtime().random.shared_generator(); }
 
 void Context::all_reduce(const torch::Tensor& tensor, Op op) {
-  ddplaunch::all_reduce(runtime().group, tensor, op);
+  const ProcessGroup& group = group_for(runtime(), "all_reduce");
+  if (tensor.defined() && !tensor.is_leaf())
+    warn_of_cut_graph(runtime(), "all_reduce", "all_reduce");
+  ddplaunch::all_reduce(group, tensor, op);
+  if (tensor.requires_grad()) at::autocast::clear_cache();
 }
 
 void Context::broadcast(const torch::Tensor& tensor, int root) {
-  ddplaunch::broadcast(runtime().group, tensor, root);
+  const ProcessGroup& group = group_for(runtime(), "broadcast");
+  if (tensor.defined() && !tensor.is_leaf())
+    warn_of_cut_graph(runtime(), "broadcast", "all_gather");
+  ddplaunch::broadcast(group, tensor, root);
+  if (tensor.requires_grad()) at::autocast::clear_cache();
 }
 
 std::vector<torch::Tensor> Context::all_gather(const torch::Tensor& tensor) {
-  return ddplaunch::all_gather(runtime().group, tensor);
+  const ProcessGroup& group = group_for(runtime(), "all_gather");
+  if (tensor.defined() && tensor.requires_grad())
+    warn_of_cut_graph(runtime(), "all_gather", "all_gather");
+  return ddplaunch::all_gather(group, tensor);
 }
 
-void Context::barrier() { ddplaunch::barrier(runtime().group); }
+std::vector<torch::Tensor> Context::all_gather_with_grad(const torch::Tensor& tensor) {
+  return ddplaunch::all_gather_with_grad(runtime().group, tensor);
+}
+
+torch::Tensor Context::all_reduce_with_grad(const torch::Tensor& tensor, Op op) {
+  return ddplaunch::all_reduce_with_grad(runtime().group, tensor, op);
+}
+
+void Context::barrier() { ddplaunch::barrier(group_for(runtime(), "barrier")); }
 
 std::int64_t Context::sum_integers(std::int64_t value) {
   std::vector<std::int64_t> total{value};
-  ddplaunch::all_reduce(runtime().group, total, Op::kSum, "ctx.sum or ctx.any");
+  ddplaunch::all_reduce(group_for(runtime(), "sum"), total, Op::kSum, "ctx.sum or ctx.any");
   return total[0];
 }
 
 double Context::sum(double value) {
   std::vector<double> total{value};
-  ddplaunch::all_reduce(runtime().group, total, Op::kSum, "ctx.sum or ctx.any");
+  ddplaunch::all_reduce(group_for(runtime(), "sum"), total, Op::kSum, "ctx.sum or ctx.any");
   return total[0];
 }
 
@@ -62,7 +107,7 @@ double Context::mean(double value, double weight) {
     throw Error("ctx.mean's weight is {}. Give a count, or another number from 0 up.", weight);
   }
   std::vector<double> totals{weight == 0 ? 0 : value * weight, weight};
-  ddplaunch::all_reduce(runtime().group, totals, Op::kSum, "ctx.mean");
+  ddplaunch::all_reduce(group_for(runtime(), "mean"), totals, Op::kSum, "ctx.mean");
   return totals[0] / totals[1];
 }
 
@@ -75,9 +120,7 @@ Replica& Context::replicate(torch::nn::Module& module, const ReplicaOptions& opt
 Replica& Context::replicate(const std::shared_ptr<torch::nn::Module>& module,
                             const ReplicaOptions& options) {
   if (!module) throw Error("ctx.replicate got a null module. Construct it first.");
-  Model model = describe(*module);
-  model.owner = module;
-  return runtime().parallel.replicate(std::move(model), options);
+  return replicate(*module, options);
 }
 
 Replica& Context::replicate(torch::jit::Module& module, const ReplicaOptions& options) {
@@ -107,14 +150,17 @@ Loader<torch::data::Example<>> Context::loader(const torch::Tensor& data,
 std::unique_ptr<detail::BatchStream> Context::open_stream(const detail::BatchSource& source,
                                                           const LoaderOptions& options) {
   detail::Runtime& all = runtime();
-  return std::make_unique<LoaderPipeline>(all.world, all.uploads, all.timer, all.throughput, source,
-                                          options, all.random.last_seed());
+  const LoaderPipeline::Seeds seeds{
+      .of_shuffle = all.random.last_seed(),
+      .of_loader = derive_seed(static_cast<std::uint64_t>(steps()), all.loaders_in_this_step++)};
+  return std::make_unique<LoaderPipeline>(all.world, all.uploads, all.timer, all.throughput,
+                                          all.slices, source, options, seeds);
 }
 
 void Context::scatter_parts(std::int64_t dim, const std::function<void(detail::Placer&)>& visit) {
   runtime().timer.end_set_up();
   const PhaseTimer::Scope scope(runtime().timer, PhaseTimer::kData);
-  ddplaunch::scatter(rank(), world_size(), runtime().uploads, dim, visit);
+  runtime().slices.latest = ddplaunch::scatter(rank(), world_size(), runtime().uploads, dim, visit);
 }
 
 Checkpoints Context::checkpoints(const std::filesystem::path& directory,
@@ -122,7 +168,7 @@ Checkpoints Context::checkpoints(const std::filesystem::path& directory,
   detail::Runtime& all = runtime();
   const auto make = [&] {
     return std::make_shared<detail::Checkpointer>(all.group, all.status, all.registry, all.random,
-                                                  directory, options);
+                                                  all.parallel.finite_check(), directory, options);
   };
   return {all.controller, all.controller.open(options.read_only, make)};
 }
@@ -131,6 +177,14 @@ void Context::log(std::string_view name, double value) { runtime().metrics.log(n
 
 void Context::log(std::string_view name, const torch::Tensor& value) {
   runtime().metrics.log(name, value);
+}
+
+void Context::log(std::string_view name, double value, detail::LossWeight weight) {
+  runtime().metrics.log(name, value, weight);
+}
+
+void Context::log(std::string_view name, const torch::Tensor& value, detail::LossWeight weight) {
+  runtime().metrics.log(name, value, weight);
 }
 
 void Context::step() {
@@ -145,6 +199,9 @@ void Context::step() {
   const std::int64_t step = all.controller.count_step();
   all.status.publish_progress(all.throughput.on_step(step, std::chrono::steady_clock::now()));
   all.timer.end_set_up();
+  all.slices.latest.reset();
+  all.loaders_in_this_step = 0;
+  all.parallel.on_step(step);
   all.health.on_step(step);
   all.metrics.on_step(step);
   all.profile.on_step(step);

@@ -6,6 +6,7 @@
 
 #include "worker/comm/collectives.h"
 #include "worker/device/device.h"
+#include "worker/parallel/clip.h"
 #include "worker/parallel/data_parallel.h"
 
 namespace ddplaunch {

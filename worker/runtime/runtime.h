@@ -24,12 +24,14 @@ struct Runtime {
         audit(group.rank(), settings.strict_placement),
         throughput(settings.max_steps),
         profile(group, settings),
-        controller(group, status, control, metrics, timer, settings.max_steps) {
+        controller(group, status, control, parallel.finite_check(), metrics, timer,
+                   settings.max_steps) {
     registry.activate();
     for (const char* const* word = argv + 1; *word != nullptr; ++word) args.emplace_back(*word);
   }
 
-  void on_backward(const at::Tensor& loss, std::int64_t weight) {
+  void on_backward(const at::Tensor& loss, double weight) {
+    if (weight != 0) slices.require_dummies_noticed();
     timer.end_set_up();
     throughput.on_backward();
     late_determinism.check();
@@ -45,6 +47,7 @@ struct Runtime {
   PlacementAudit audit;
   LateDeterminismWarning late_determinism{group};
   UploadStream uploads{group.device()};
+  CurrentSlices slices;
   RandomStreams random{group};
   ParameterRegistry registry;
   ControlFlags control;
@@ -56,6 +59,8 @@ struct Runtime {
   Profile profile;
   StepController controller;
   bool has_stepped = false;  // In this process, which may have resumed at any step.
+  std::uint64_t loaders_in_this_step = 0;
+  bool has_warned_of_cut_graph = false;
 };
 
 }  // namespace ddplaunch::detail

@@ -75,7 +75,7 @@ ControlFlags::Values StepController::sum_flags() {
   if (!from_backward || totals[kStepIsLong] > 0) {
     std::vector<std::int64_t> numbers(totals.size());
     std::ranges::copy(own_flags(), numbers.begin());
-    all_reduce(group_, numbers, Op::kSum, "ctx.step's vote");
+    all_reduce(group_, numbers, Op::kSum, "ctx.step");
     std::ranges::copy(numbers, totals.begin());
   }
   const auto now = Clock::now();
@@ -105,6 +105,7 @@ void StepController::resume_at(std::int64_t step, bool read_only) {
   steps_ = step;
   status_.set_step(step);
   metrics_.resume_at(step);
+  finite_check_.resume_at(step);
   if (read_only || !max_steps_ || step < *max_steps_) return;
   if (group_.rank() == 0) {
     log_info(fmt::format("--max-steps is {}, so there is no step left to take.", *max_steps_));

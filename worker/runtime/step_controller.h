@@ -17,10 +17,12 @@ namespace ddplaunch {
 class StepController {
  public:
   StepController(const ProcessGroup& group, const StatusReporter& status, ControlFlags& control,
-                 Metrics& metrics, PhaseTimer& timer, std::optional<int> max_steps)
+                 FiniteCheck& finite_check, Metrics& metrics, PhaseTimer& timer,
+                 std::optional<int> max_steps)
       : group_(group),
         status_(status),
         control_(control),
+        finite_check_(finite_check),
         metrics_(metrics),
         timer_(timer),
         max_steps_(max_steps) {}
@@ -65,6 +67,7 @@ class StepController {
   const ProcessGroup& group_;
   const StatusReporter& status_;
   ControlFlags& control_;
+  FiniteCheck& finite_check_;
   Metrics& metrics_;
   PhaseTimer& timer_;
   std::optional<int> max_steps_;

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "worker/autograd/graph.h"
+#include "worker/autograd/recomputation.h"
 #include "worker/comm/collectives.h"
 #include "worker/device/device.h"
 #include "worker/runtime/runtime.h"
@@ -17,6 +18,7 @@ struct BatchStatistics {
   at::Tensor count;  // The number of values in one channel.
   at::Tensor mean;
   at::Tensor variance;  // Biased.
+  bool includes_own_input = true;
 };
 
 // LibTorch's kernels give the gradients for fixed statistics. This node adds the statistics' part.
@@ -45,10 +47,9 @@ class NormalizeBackward final : public CollectiveNode {
     if (at::GradMode::is_enabled()) {
       throw Error("SyncBatchNorm has no second derivative. Use LayerNorm or GroupNorm there.");
     }
-    if (schedule() == nullptr) return differentiate(gradients[0]);
     variable_list results;
     // All the work waits, because an earlier node may still have to unshard the weight's block.
-    schedule()->run(*this, [&] { results = differentiate(gradients[0]); });
+    in_order([&] { results = differentiate(gradients[0]); });
     return results;
   }
 
@@ -73,8 +74,11 @@ class NormalizeBackward final : public CollectiveNode {
       own_sums = no_sums();
     }
 
-    const at::Tensor sums = own_sums.clone();
-    all_reduce(group_, sums, Op::kSum);
+    const at::Tensor sums = exchange_gradient(own_sums.clone(), [&](const at::Tensor& terms) {
+      all_reduce(group_, terms, Op::kSum);
+      return terms;
+    });
+    if (!batch_.includes_own_input) return {of_input, own_sums[0], own_sums[1]};
 
     std::vector<std::int64_t> along_channels(static_cast<std::size_t>(input.dim()), 1);
     along_channels[1] = -1;
@@ -92,14 +96,14 @@ class NormalizeBackward final : public CollectiveNode {
   double epsilon_;
 };
 
-// Collective. The result has the same bits on all ranks.
-BatchStatistics statistics_over_ranks(const ProcessGroup& group, const at::Tensor& input) {
+// Collective. The count, the mean and the variance, with the same bits on all ranks.
+Tensors statistics_over_ranks(const ProcessGroup& group, const at::Tensor& input, bool is_dummy) {
   const at::NoGradGuard no_grad;
   const std::int64_t channels = input.size(1);
   const auto precise = at::promote_types(input.scalar_type(), at::kFloat);
   const auto in_double = input.options().dtype(at::kDouble);
   at::Tensor own = at::zeros({1 + 2 * channels}, in_double);
-  if (input.numel() > 0) {
+  if (input.numel() > 0 && !is_dummy) {
     const auto [mean, variance] = at::batch_norm_update_stats(input.to(precise), {}, {}, 0);
     own = at::cat({at::full({1}, input.numel() / channels, in_double), mean, variance});
   }
@@ -143,7 +147,9 @@ at::Tensor normalize_over_ranks(const ProcessGroup& group, const at::Tensor& inp
 
 SyncBatchNormImpl::SyncBatchNormImpl(Context& ctx,
                                      const torch::nn::BatchNormOptions& batch_norm_options)
-    : BatchNormImplBase(batch_norm_options), group_(&detail::runtime_of(ctx).group) {}
+    : BatchNormImplBase(batch_norm_options),
+      group_(&detail::runtime_of(ctx).group),
+      slices_(&detail::runtime_of(ctx).slices) {}
 
 void SyncBatchNormImpl::_check_input_dim(const torch::Tensor& input) {
   if (input.dim() >= 2 && input.size(1) == options.num_features()) return;
@@ -160,7 +166,10 @@ torch::Tensor SyncBatchNormImpl::forward(const torch::Tensor& input) {
   _check_input_dim(input);
   adopt_thread(group_->device());
   const SkipDispatchKeys no_autocast(c10::autocast_dispatch_keyset);
-  const BatchStatistics batch = statistics_over_ranks(*group_, input);
+  const bool is_dummy = !Recomputation::is_rerunning() && slices_->is_dummy();
+  const Tensors all = Recomputation::communicate_once(
+      [&] { return statistics_over_ranks(*group_, input, is_dummy); });
+  const BatchStatistics batch{all[0], all[1], all[2], !is_dummy};
   if (options.track_running_stats()) {
     // All of this runs on the device, without a wait. A step with no sample changes nothing.
     const at::Tensor has_samples = batch.count.gt(0).to(at::kLong);

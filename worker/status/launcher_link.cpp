@@ -55,6 +55,10 @@ void LauncherLink::exit_with_exception(const std::exception_ptr& exception) cons
     failure = {.message = "the trainer threw something that is not a std::exception.",
                .stack = stack_of_current_exception()};
   }
+  if (advice_for && !failure.stack.empty()) {
+    const std::string advice = advice_for(failure.message);
+    if (!advice.empty()) failure.message += '\n' + advice;
+  }
   report(failure);
   flush_and_exit(code);
 }

@@ -1,8 +1,10 @@
 #pragma once
 
 #include <exception>
+#include <functional>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <utility>
 
 #include "common/file_descriptor.h"
@@ -31,6 +33,9 @@ class LauncherLink {
   // These end a rank that has failed. They shut nothing down, as that could wait for other ranks.
   [[noreturn]] void exit_with_exception(const std::exception_ptr& exception) const;
   [[noreturn]] void exit_with_return_value(int value) const;
+
+  // If set, it may add to the message of an exception that is not ddplaunch's own.
+  std::function<std::string(std::string_view message)> advice_for;
 
  private:
   void report(const proto::Failure& failure) const;

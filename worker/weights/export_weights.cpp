@@ -17,11 +17,12 @@ namespace {
 // Holds one tensor on the host at a time, and adds nothing to a device.
 class Export {
  public:
-  explicit Export(detail::ModuleRef module) {
+  Export(detail::ModuleRef module, const ExportOptions& options) {
     // A tied weight goes under each of its names, as load_state_dict asks for them all.
     for (const NamedTensor& own : tensors_of(module)) {
       const ShardSpec* shard = ParameterRegistry::active().fsdp_sharding_of(own.tensor);
       for (const std::string& name : own.names) {
+        if (options.tied_once && name != own.name()) break;
         tensors_[name] = own.tensor;
         if (shard == nullptr) continue;
         group_ = &shard->group;
@@ -52,7 +53,7 @@ class Export {
       const auto shard = shards_.find(field.name);
       if (shard != shards_.end()) {
         const at::Tensor full = at::from_blob(values, field.shape, field.dtype->type);
-        start_all_gather(*group_, "export_weights", {shard->second.variable_data().cpu()},
+        start_all_gather(*group_, "export_weights", {shard->second.variable_data().view(-1).cpu()},
                          {full.numel()})({full});
       }
       on_disk([&] {
@@ -72,6 +73,11 @@ class Export {
 }  // namespace
 
 void export_weights(detail::ModuleRef module, const std::filesystem::path& path) {
+  export_weights(module, path, {});
+}
+
+void export_weights(detail::ModuleRef module, const std::filesystem::path& path,
+                    const ExportOptions& options) {
   if (std::set<std::string>{".pt", ".pth", ".bin", ".json"}.contains(
           normalized(path.extension().string()))) {
     throw Error(kExitUsage,
@@ -79,7 +85,7 @@ void export_weights(detail::ModuleRef module, const std::filesystem::path& path)
                 "name in .safetensors.",
                 path.string());
   }
-  const Export weights(module);
+  const Export weights(module, options);
   const SafetensorsPlan plan = weights.plan();
   // Several ranks may be doing this at once.
   const std::filesystem::path staging = fmt::format("{}.{}.part", path.string(), random_id());

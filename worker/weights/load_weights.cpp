@@ -3,119 +3,58 @@
 #include <ddplaunch/weights.h>
 #include <fmt/ranges.h>
 
-#include <array>
-#include <filesystem>
 #include <set>
 
 #include "common/environment.h"
-#include "common/files.h"
 #include "common/log.h"
-#include "common/units.h"
-#include "proto/manifest.h"
 #include "worker/formats/safetensors_file.h"
-#include "worker/formats/shards.h"
-#include "worker/formats/torch_file.h"
 #include "worker/model/parameter_registry.h"
+#include "worker/weights/float8.h"
 #include "worker/weights/key_match.h"
+#include "worker/weights/weight_files.h"
 
 namespace ddplaunch {
 namespace {
 
-using std::filesystem::path;
-
-// In the order of preference.
-constexpr std::array kUsualNames{"model.safetensors", "model.safetensors.index.json",
-                                 "pytorch_model.bin", "pytorch_model.bin.index.json"};
-
-// The readers' errors say "it", so we add the file's name.
-template <class Read>
-auto naming_the_file(const path& file, Read read) {
-  try {
-    return read();
-  } catch (const Error& error) {
-    throw Error("cannot load {}: {} Download or save it again.", file.string(), error.what());
-  }
-}
-
-// We look at the content, because .bin, .pt and .ckpt are each used for every format.
-StoredTensors open_one_file(const path& file) {
-  const DiskFile opened = DiskFile::open(file);
-  const std::string start = opened.read_at(0, std::min<std::size_t>(opened.size(), 32));
-  if (start.starts_with("version https://git-lfs")) {
-    throw Error("{} is only Git LFS's pointer to the weights. Run git lfs pull.", file.string());
-  }
-  return naming_the_file(
-      file, [&] { return is_torch_file(start) ? open_torch_file(file) : open_safetensors(file); });
-}
-
-StoredTensors open_index(const path& index) {
-  const DiskFile opened = DiskFile::open(index);
-  const auto file_of_key = naming_the_file(index, [&] {
-    if (opened.size() > safetensors::kMaxHeaderBytes) throw Error("an index is under 100 MB.");
-    return safetensors::parse_index(opened.read_at(0, opened.size()));
-  });
-  std::map<std::string, StoredTensors> files;
-  StoredTensors tensors;
-  for (const auto& [key, name] : file_of_key) {
-    if (!files.contains(name)) files[name] = open_one_file(index.parent_path() / name);
-    if (!tensors.insert(files[name].extract(key)).inserted) {
-      throw Error("{} puts '{}' in {}, which lacks it. Get all the files from one release.",
-                  index.string(), key, name);
-    }
-  }
-  return tensors;
-}
-
-StoredTensors open_checkpoint(const path& checkpoint) {
-  StoredTensors tensors;
-  for (const proto::StoredFile& file : proto::read_manifest(checkpoint).files) {
-    if (!file.name.starts_with(proto::kSharedFiles)) continue;
-    verify_file(checkpoint, file, [] {});
-    tensors.merge(open_safetensors(checkpoint / file.name));
-  }
-  join_shards(tensors);
-  return tensors;
-}
-
-StoredTensors open_file(const path& file) {
-  return normalized(file.extension().string()) == ".json" ? open_index(file) : open_one_file(file);
-}
-
-StoredTensors open_weights(const path& path) {
-  std::error_code shown_on_opening;
-  if (!is_directory(path, shown_on_opening)) return open_file(path);
-  for (const char* name : kUsualNames) {
-    if (exists(path / name, shown_on_opening)) return open_file(path / name);
-  }
-  if (exists(path / proto::kManifestName, shown_on_opening)) {
-    return naming_the_file(path, [&] { return open_checkpoint(path); });
-  }
-  throw Error("{} is no checkpoint, and holds none of {}. Name the file or the checkpoint itself.",
-              path.string(), fmt::join(kUsualNames, ", "));
+// Files from before PyTorch 0.4.1 lack this buffer, and load_state_dict does not miss it either.
+bool is_count_of_batch_norm(const std::string& name,
+                            const std::map<std::string, std::string>& matches) {
+  const std::size_t last_part = name.rfind('.') + 1;
+  return name.substr(last_part) == "num_batches_tracked" &&
+         matches.contains(name.substr(0, last_part) + "running_mean");
 }
 
 // What a file has for each of a module's tensors, and why any of that cannot be loaded.
 class Fitting {
  public:
-  Fitting(const std::vector<NamedTensor>& targets, const StoredTensors& stored,
-          const std::string& prefix)
+  Fitting(const std::vector<NamedTensor>& targets, const StoredTensors& stored, std::string prefix)
       : stored_(stored) {
     for (const NamedTensor& target : targets) {
       names_.insert(names_.end(), target.names.begin(), target.names.end());
     }
     for (const auto& item : stored) keys_.push_back(item.first);
-    const auto matches = match_keys(names_, keys_, prefix);
-    std::set<std::string> used;
+    auto matches = match_keys(names_, keys_, prefix);
+    if (matches.empty() && prefix.empty()) {
+      // A list has no name for its state_dict, so the user need not give one.
+      const auto likely = likely_prefixes(names_, keys_);
+      if (likely.size() == 1 && is_in_list(likely[0])) {
+        prefix = likely[0];
+        matches = match_keys(names_, keys_, prefix);
+      }
+    }
+    for (const auto& [name, key] : matches) used.insert(key);
     for (const NamedTensor& target : targets) {
       std::vector<std::string> own_keys;
       for (const std::string& name : target.names) {
         if (matches.contains(name)) own_keys.push_back(matches.at(name));
       }
-      used.insert(own_keys.begin(), own_keys.end());
-      fit(target, own_keys);
+      if (!own_keys.empty() || !is_count_of_batch_norm(target.name(), matches))
+        fit(target, own_keys);
     }
-    for (const std::string& key : keys_) {
-      if (key.starts_with(prefix) && !used.contains(key)) report.unexpected.push_back(key);
+    for (const auto& [key, rest] : keys_under(keys_, prefix)) {
+      // Lists beside the weights hold other things, such as a log.
+      if (!used.contains(key) && (!stored.at(key).is_in_list || !prefix.empty()))
+        report.unexpected.push_back(key);
     }
   }
 
@@ -146,10 +85,16 @@ class Fitting {
   }
 
   WeightsReport report;
+  std::set<std::string> used;  // The keys that will be read.
   std::vector<std::string> misfits;
   std::vector<std::pair<StoredTensor, at::Tensor>> copies;
 
  private:
+  bool is_in_list(const std::string& prefix) const {
+    return std::ranges::all_of(keys_under(keys_, prefix),
+                               [&](const auto& item) { return stored_.at(item.first).is_in_list; });
+  }
+
   void fit(const NamedTensor& target, const std::vector<std::string>& keys) {
     if (keys.empty()) {
       report.missing.push_back(target.names[0]);
@@ -186,9 +131,23 @@ class Fitting {
       misfits.push_back(fmt::format("'{}' and '{}' differ in the file, but are tied in the module",
                                     keys[0], keys[other]));
     }
-    const StoredTensor& full = stored_.at(keys[0]);
+    const StoredTensor full = with_scale(keys[0], own);
     copies.emplace_back(shard != nullptr ? full.part(shard->range.first, shard->range.count) : full,
                         own);
+  }
+
+  // A module that has the scale itself, or keeps 8 bits, takes the values as they are.
+  StoredTensor with_scale(const std::string& key, const at::Tensor& target) {
+    const auto scale = find_scale(stored_, key);
+    if (!scale || at::isFloat8Type(target.scalar_type()) || !used.insert(*scale).second) {
+      return stored_.at(key);
+    }
+    if (auto scaled = times_scale(stored_.at(key), stored_.at(*scale))) return *scaled;
+    misfits.push_back(
+        fmt::format("'{}' has 8 bits, and it is not clear how '{}' ({}) scales it", key, *scale,
+                    describe_shape(stored_.at(*scale).dtype, stored_.at(*scale).shape)));
+    is_quantized_ = true;
+    return stored_.at(key);
   }
 
   at::Tensor bits_of(const std::string& key, at::ScalarType dtype) const {
@@ -215,6 +174,9 @@ WeightsReport load_weights(detail::ModuleRef module, const std::filesystem::path
   if (!problems.empty()) {
     throw Error("{} does not fit the module, so nothing was loaded. {}{}", path.string(),
                 fitting.advice(), list_problems(problems));
+  }
+  for (const std::string& key : fitting.used) {
+    if (const auto& verify = stored.at(key).verify) naming_the_file(path, verify);
   }
   InPlaceReader reader;
   for (const auto& [source, target] : fitting.copies) reader.read(source, target);

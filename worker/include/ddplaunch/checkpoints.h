@@ -29,8 +29,9 @@ class DDPLAUNCH_API Checkpoints {
   Checkpoints(Checkpoints&&) = default;
   Checkpoints& operator=(Checkpoints&&) = default;
 
-  // For state that is the same on all ranks: a module, a loader, a loss scaler, a tensor, a number,
-  // a string, or an optimizer whose parameters are tracked already. Throws if it cannot be saved.
+  // For state that is the same on all ranks: a module, a loader, a loss scaler, a scheduler,
+  // AveragedWeights, a tensor, a number, a string, or an optimizer whose parameters are tracked
+  // already. Throws if it cannot be saved.
   Checkpoints& track(std::string_view name, const detail::Trackable& state);
   // For anything else. `load` gets the bytes that `save` returned.
   Checkpoints& track(std::string_view name, Save save, Load load);

@@ -62,6 +62,10 @@ class DDPLAUNCH_API Context {
   void broadcast(const torch::Tensor& tensor, int root = 0);
   // Collective. Each rank's tensor, in rank order. Their shapes may differ.
   std::vector<torch::Tensor> all_gather(const torch::Tensor& tensor);
+  // The same two as part of a loss. Every rank's ctx.backward must then pass through the result,
+  // and sends the gradients back to the ranks that they belong to. `op` is kSum or kMean.
+  std::vector<torch::Tensor> all_gather_with_grad(const torch::Tensor& tensor);
+  [[nodiscard]] torch::Tensor all_reduce_with_grad(const torch::Tensor& tensor, Op op = Op::kSum);
   // Collective. Returns when every rank has called it and its device is idle.
   void barrier();
 
@@ -126,6 +130,9 @@ class DDPLAUNCH_API Context {
   // Records a number for rank 0's next line of metrics. Local, and does not wait for the device.
   void log(std::string_view name, double value);
   void log(std::string_view name, const torch::Tensor& value);
+  // The line then shows the weighted mean over steps and ranks. Weight 0 leaves the value out.
+  void log(std::string_view name, double value, detail::LossWeight weight);
+  void log(std::string_view name, const torch::Tensor& value, detail::LossWeight weight);
 
   // Collective. Call it last in each optimizer step. The ranks agree here to save, or to save and
   // throw Stopped.

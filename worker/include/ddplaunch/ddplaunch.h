@@ -2,6 +2,7 @@
 
 // Everything that a trainer needs from ddplaunch. Names in ddplaunch::detail are not for trainers.
 
+#include <ddplaunch/averaged_weights.h>
 #include <ddplaunch/checkpoints.h>
 #include <ddplaunch/context.h>
 #include <ddplaunch/failure.h>
@@ -10,6 +11,7 @@
 #include <ddplaunch/optim.h>
 #include <ddplaunch/options.h>
 #include <ddplaunch/precision.h>
+#include <ddplaunch/recompute.h>
 #include <ddplaunch/sharded.h>
 #include <ddplaunch/sync_batch_norm.h>
 #include <ddplaunch/version.h>

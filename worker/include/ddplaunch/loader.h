@@ -76,7 +76,7 @@ class EpochRange {
 
 // This rank's slices of a dataset's global batches, on its device. Made by Context::loader.
 // Each step has the same samples at any world size, and each sample comes once in an epoch. All
-// ranks take the same number of steps, so a last slice may be empty. Iterating is local.
+// ranks take the same number of steps, so a last slice may be empty or a dummy. Iterating is local.
 template <class Batch>
 class Loader {
  public:
@@ -84,6 +84,9 @@ class Loader {
 
   // Steps in an epoch.
   std::int64_t size() const { return stream_->steps_per_epoch(); }
+
+  // The samples in this rank's slice of the current batch. It is 0 for a dummy batch.
+  std::int64_t slice_size() const { return stream_->slice_size(); }
 
   // The epochs that remain until there have been `total`, numbered from 0.
   detail::EpochRange epochs(std::int64_t total) & { return {*stream_, total}; }

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <ddplaunch/detail/loss_weight.h>
+
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
@@ -29,6 +31,13 @@ enum class Split : std::uint8_t {
   kState,
 };
 
+// What happens when training produces NaN or infinity.
+enum class NonFinite : std::uint8_t {
+  kStop,    // The job fails at the first step after which a weight is not finite.
+  kSkip,    // As kStop, but a step whose gradients are not finite is skipped.
+  kIgnore,  // Nothing is checked.
+};
+
 enum class Best : std::uint8_t { kMin, kMax };
 
 struct ReplicaOptions {
@@ -46,16 +55,21 @@ struct ReplicaOptions {
   Split split = Split::kNone;
   // Halves the bytes of float gradients on the wire, and rounds them to 8 bits of precision.
   bool exchange_bfloat16 = false;
+  NonFinite non_finite = NonFinite::kStop;
 };
 
 struct BackwardOptions {
-  // How many samples or tokens the loss is the mean of. 0 adds zeros, even if the loss is NaN.
-  std::int64_t weight = 1;
+  // What the loss's sum was divided by: a number of samples or tokens, or the sum of their class
+  // weights. 0 adds zeros, even if the loss is NaN.
+  detail::LossWeight weight = 1;
   // False accumulates on this rank, like DDP's no_sync(). The next call that syncs reduces the sum.
   bool sync = true;
   // If not empty, only these replicas get gradients.
   std::vector<std::reference_wrapper<Replica>> only{};
   bool retain_graph = false;
+  // The loss is another term for samples that another accumulated call counts, as a GAN's loss on
+  // fake samples is. Its gradient is added to that call's, and not averaged with it.
+  bool extra_term = false;
 };
 
 struct LossScalerOptions {
@@ -75,6 +89,10 @@ struct LoaderOptions {
   std::optional<std::uint64_t> seed{};
   // Threads that read ahead, each from a copy of the dataset. 0 reads on the training thread.
   int workers = 0;
+  // Never gives a rank an empty slice. A rank that has no samples gets copies of others, for which
+  // Loader::slice_size() is 0. A short last batch goes to fewer ranks, so that each has two
+  // samples.
+  bool dummy_batches = false;
 };
 
 struct CheckpointOptions {
@@ -93,6 +111,11 @@ struct WeightsOptions {
   bool strict = true;
   // Reads only the keys that start with this prefix, such as "state_dict.", and removes it.
   std::string prefix{};
+};
+
+struct ExportOptions {
+  // Writes a tied weight only under its first name, as safetensors.torch.load_model needs.
+  bool tied_once = false;
 };
 
 }  // namespace ddplaunch

@@ -6,6 +6,7 @@
 
 namespace ddplaunch {
 
+class CurrentSlices;
 class ProcessGroup;
 
 // BatchNorm over all ranks' samples, for inputs of [samples, channels, ...]. It has BatchNorm's
@@ -24,6 +25,7 @@ class DDPLAUNCH_API SyncBatchNormImpl : public torch::nn::BatchNormImplBase<1, S
 
  private:
   const ProcessGroup* group_;
+  const CurrentSlices* slices_;
 };
 TORCH_MODULE(SyncBatchNorm);
 

@@ -27,5 +27,7 @@ DDPLAUNCH_API WeightsReport load_weights(detail::ModuleRef module,
 // Writes one safetensors file atomically. One rank's call is enough, unless the module has Sharded
 // blocks. In that case every rank must call it, and rank 0 writes.
 DDPLAUNCH_API void export_weights(detail::ModuleRef module, const std::filesystem::path& path);
+DDPLAUNCH_API void export_weights(detail::ModuleRef module, const std::filesystem::path& path,
+                                  const ExportOptions& options);
 
 }  // namespace ddplaunch

@@ -6,6 +6,7 @@
 #include <torch/data/example.h>
 
 #include <concepts>
+#include <cstddef>
 #include <string>
 #include <tuple>
 #include <type_traits>
@@ -59,6 +60,62 @@ void place(T& part, Placer& placer) {
     static_assert(PlainValue<T>,
                   "ddplaunch cannot find the tensors in this batch type. Use tensors, Examples, "
                   "tuples, vectors or maps, or give it a member `Batch to(torch::Device) const`.");
+  }
+}
+
+// Whether `T` has a part of the user's own type, in which we cannot see the samples.
+template <class T>
+constexpr bool has_own_type() {
+  if constexpr (SelfMoving<T>) {
+    return true;
+  } else if constexpr (kIsA<T, torch::data::Example>) {
+    if constexpr (requires { &T::target; }) {
+      if (has_own_type<decltype(T::target)>()) return true;
+    }
+    return has_own_type<decltype(T::data)>();
+  } else if constexpr (kIsA<T, std::tuple> || kIsA<T, std::pair>) {
+    return []<std::size_t... kIndex>(std::index_sequence<kIndex...>) {
+      return (has_own_type<std::tuple_element_t<kIndex, T>>() || ...);
+    }(std::make_index_sequence<std::tuple_size_v<T>>());
+  } else if constexpr (kIsA<T, std::vector>) {
+    return has_own_type<typename T::value_type>();
+  } else if constexpr (requires { typename T::mapped_type; }) {
+    return has_own_type<typename T::mapped_type>();
+  } else {
+    return false;
+  }
+}
+
+DDPLAUNCH_API at::Tensor without_the_sample(const at::Tensor& once, const at::Tensor& twice);
+
+// Turns a batch of one sample into an empty batch. `twice` has that sample twice, and so shows
+// which dimensions, lists and numbers count samples.
+template <class T>
+void remove_the_sample(T& once, const T& twice) {
+  if constexpr (std::same_as<T, at::Tensor>) {
+    once = without_the_sample(once, twice);
+  } else if constexpr (kIsA<T, torch::data::Example>) {
+    remove_the_sample(once.data, twice.data);
+    if constexpr (requires { once.target; }) remove_the_sample(once.target, twice.target);
+  } else if constexpr (kIsA<T, std::tuple> || kIsA<T, std::pair>) {
+    [&]<std::size_t... kIndex>(std::index_sequence<kIndex...>) {
+      (remove_the_sample(std::get<kIndex>(once), std::get<kIndex>(twice)), ...);
+    }(std::make_index_sequence<std::tuple_size_v<T>>());
+  } else if constexpr (kIsA<T, std::vector>) {
+    if constexpr (PlainValue<typename T::value_type>) {
+      once.clear();
+    } else {
+      if (once.size() != twice.size()) once.clear();
+      for (std::size_t index = 0; index < once.size(); ++index)
+        remove_the_sample(once[index], twice[index]);
+    }
+  } else if constexpr (requires { typename T::mapped_type; }) {
+    for (auto& [key, part] : once) {
+      const auto other = twice.find(key);
+      remove_the_sample(part, other != twice.end() ? other->second : part);
+    }
+  } else if constexpr (std::is_arithmetic_v<T>) {
+    if (twice - once == once) once = {};
   }
 }
 

@@ -36,7 +36,7 @@ class Placer {
 using Fetch = std::function<AnyBatch(c10::ArrayRef<std::size_t> samples, Placer& placer)>;
 
 struct BatchSource {
-  std::optional<std::size_t> samples;
+  std::function<std::optional<std::size_t>()> samples;  // Called only while no thread reads.
   // Called once for each thread that will read, counting from 0.
   std::function<Fetch(int reader)> open;
 };
@@ -47,6 +47,7 @@ class BatchStream {
   virtual ~BatchStream() = default;
 
   virtual std::int64_t steps_per_epoch() const = 0;
+  virtual std::int64_t slice_size() = 0;
 
   // The first epoch that has not been started.
   virtual std::int64_t next_epoch() const = 0;

@@ -3,6 +3,8 @@
 #include <ddplaunch/detail/batch.h>
 #include <ddplaunch/detail/batch_stream.h>
 
+#include <exception>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <utility>
@@ -17,28 +19,55 @@ template <class Dataset>
 concept ListsItsSamples =
     std::same_as<BatchOf<Dataset>, std::vector<typename Dataset::ExampleType>>;
 
+// Runs `work`, whose random numbers then have no effect on the trainer's.
+DDPLAUNCH_API void without_drawing(const std::function<void()>& work);
+DDPLAUNCH_API void warn_of_no_empty_batch(const char* reason);
+
 template <class Dataset>
 class DatasetReader {
  public:
+  using Batch = BatchOf<Dataset>;
+
   explicit DatasetReader(Dataset dataset) : dataset_(std::move(dataset)) {}
 
   const Dataset& dataset() const { return dataset_; }
 
   AnyBatch fetch(c10::ArrayRef<std::size_t> samples, Placer& placer) {
-    using Batch = BatchOf<Dataset>;
-    // Nothing can be stacked from no samples, so an empty slice takes its shapes from sample 0.
-    std::vector<std::size_t> request = samples.vec();
-    if (samples.empty() && !SelfMoving<Batch> && !ListsItsSamples<Dataset>) request.push_back(0);
-
-    std::unique_lock lock(mutex_);
-    auto read = dataset_.get_batch(request);
-    lock.unlock();
-    auto batch = std::make_shared<Batch>(collate<Dataset>(std::move(read)));
+    auto batch = std::make_shared<Batch>(samples.empty() ? empty_batch() : read(samples.vec()));
     place(*batch, placer);
     return batch;
   }
 
  private:
+  Batch read(std::vector<std::size_t> samples) {
+    std::unique_lock lock(mutex_);
+    auto batch = dataset_.get_batch(std::move(samples));
+    lock.unlock();
+    return collate<Dataset>(std::move(batch));
+  }
+
+  Batch empty_batch() {
+    if constexpr (SelfMoving<Batch> || ListsItsSamples<Dataset>) {
+      return read({});
+    } else {
+      if constexpr (has_own_type<Batch>()) {
+        try {
+          return read({});
+        } catch (const std::exception& error) {
+          warn_of_no_empty_batch(error.what());
+        }
+      }
+      // Nothing can be stacked from no samples, so the shapes come from sample 0.
+      Batch batch = read({0});
+      if constexpr (std::same_as<Batch, typename Dataset::BatchType>) {
+        without_drawing([&] { remove_the_sample(batch, read({0, 0})); });
+      } else {
+        remove_the_sample(batch, batch);  // We have stacked it, along dimension 0.
+      }
+      return batch;
+    }
+  }
+
   Dataset dataset_;
   std::mutex mutex_;  // Threads share a dataset that cannot be copied.
 };
@@ -64,7 +93,7 @@ BatchSource dataset_source(Dataset dataset) {
     }
     return fetch_from(first);
   };
-  return {.samples = first->dataset().size(), .open = open};
+  return {.samples = [first] { return first->dataset().size(); }, .open = open};
 }
 
 }  // namespace ddplaunch::detail

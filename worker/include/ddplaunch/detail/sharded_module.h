@@ -1,16 +1,13 @@
 #pragma once
 
-#include <ddplaunch/detail/batch.h>
 #include <ddplaunch/detail/export.h>
+#include <ddplaunch/detail/outputs.h>
 #include <torch/nn/module.h>
 #include <torch/nn/pimpl.h>
 
 #include <functional>
 #include <memory>
-#include <optional>
-#include <tuple>
 #include <utility>
-#include <vector>
 
 namespace ddplaunch {
 class Context;
@@ -21,24 +18,17 @@ class FsdpBlock;
 // The implementation of Sharded.
 namespace ddplaunch::detail {
 
-template <class T>
-void find_outputs(T& part, std::vector<at::Tensor*>& found) {
-  if constexpr (std::same_as<T, at::Tensor>) {
-    found.push_back(&part);
-  } else if constexpr (kIsA<T, std::tuple> || kIsA<T, std::pair>) {
-    std::apply([&](auto&... parts) { (find_outputs(parts, found), ...); }, part);
-  } else if constexpr (kIsA<T, std::vector>) {
-    for (auto& element : part) find_outputs(element, found);
-  } else if constexpr (kIsA<T, std::optional>) {
-    if (part) find_outputs(*part, found);
-  } else {
-    static_assert(PlainValue<T>,
-                  "ddplaunch cannot find the tensors in what this block's forward returns. Return "
-                  "tensors, or tuples, vectors or optionals of them.");
-  }
-}
+// Has a block's shards, buffers and children under their own names.
+class DDPLAUNCH_API ModuleOfShards : public torch::nn::Module {
+ public:
+  using Module::Module;
 
-class DDPLAUNCH_API ShardedModule : public torch::nn::Module {
+  // Collective, so that torch::save writes full weights.
+  void save(torch::serialize::OutputArchive& archive) const override;
+  void load(torch::serialize::InputArchive& archive) override;
+};
+
+class DDPLAUNCH_API ShardedModule : public ModuleOfShards {
  public:
   ShardedModule(Context& ctx, std::shared_ptr<torch::nn::Module> block);
   void train(bool on = true) override;
@@ -47,17 +37,12 @@ class DDPLAUNCH_API ShardedModule : public torch::nn::Module {
   template <class Block, class... Arguments>
   auto call(Arguments&&... arguments) {
     auto& block = static_cast<Block&>(*block_);
-    std::optional<decltype(block.forward(std::forward<Arguments>(arguments)...))> result;
-    run([&] {
-      std::vector<at::Tensor*> outputs;
-      find_outputs(result.emplace(block.forward(std::forward<Arguments>(arguments)...)), outputs);
-      return outputs;
-    });
-    return std::move(result).value();  // NOLINT(bugprone-unchecked-optional-access)
+    return with_outputs([this](const Forward& forward) { run(forward); },
+                        [&] { return block.forward(std::forward<Arguments>(arguments)...); });
   }
 
  private:
-  void run(const std::function<std::vector<at::Tensor*>()>& forward);
+  void run(const Forward& forward);
 
   std::shared_ptr<torch::nn::Module> block_;
   FsdpScheduler* fsdp_;

@@ -1,10 +1,13 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <ddplaunch/averaged_weights.h>
 #include <ddplaunch/detail/module_ref.h>
 #include <ddplaunch/loader.h>
 #include <ddplaunch/precision.h>
 #include <torch/optim/optimizer.h>
+#include <torch/optim/schedulers/lr_scheduler.h>
+#include <torch/optim/schedulers/reduce_on_plateau_scheduler.h>
 
 #include <concepts>
 #include <cstdint>
@@ -29,6 +32,9 @@ struct Trackable {
     requires std::constructible_from<ModuleRef, Module&>
   Trackable(const Module&& module) = delete;
   Trackable(torch::optim::Optimizer& optimizer) : target(&optimizer) {}
+  Trackable(torch::optim::LRScheduler& scheduler) : target(&scheduler) {}
+  Trackable(torch::optim::ReduceLROnPlateauScheduler& scheduler) : target(&scheduler) {}
+  Trackable(AveragedWeights& weights) : target(weights.averages_.get()) {}
   template <class Batch>
   Trackable(Loader<Batch>& loader) : target(loader.stream_.get()) {}
   Trackable(LossScaler& scaler) : target(&scaler.state_) {}
@@ -46,8 +52,9 @@ struct Trackable {
             [&value](const Stored& stored) { value = static_cast<Value>(stored); }};
   }
 
-  std::variant<ModuleRef, torch::optim::Optimizer*, BatchStream*, ScalerState*, at::Tensor*,
-               Accessors<std::int64_t>, Accessors<double>, Accessors<std::string>>
+  std::variant<ModuleRef, torch::optim::Optimizer*, torch::optim::LRScheduler*,
+               torch::optim::ReduceLROnPlateauScheduler*, Averages*, BatchStream*, ScalerState*,
+               at::Tensor*, Accessors<std::int64_t>, Accessors<double>, Accessors<std::string>>
       target;
 };
 
