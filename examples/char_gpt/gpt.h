@@ -11,12 +11,15 @@ struct GptShape {
   std::int64_t width = 96;
   std::int64_t heads = 4;
   std::int64_t layers = 2;
+  bool is_sharded = false;
+  bool recomputes = false;
 };
 
 // Causal self-attention and a feed-forward layer, each after a norm and added to its input.
 struct BlockImpl : torch::nn::Module {
   explicit BlockImpl(const GptShape& shape)
       : heads(shape.heads),
+        recomputes(shape.recomputes),
         attention_norm(
             register_module("attention_norm", torch::nn::LayerNorm(std::vector{shape.width}))),
         project(register_module("project", torch::nn::Linear(shape.width, 3 * shape.width))),
@@ -27,8 +30,12 @@ struct BlockImpl : torch::nn::Module {
                                 torch::nn::Linear(shape.width, 4 * shape.width), torch::nn::GELU(),
                                 torch::nn::Linear(4 * shape.width, shape.width)))) {}
 
-  torch::Tensor forward(torch::Tensor x) {
-    // No size is left for LibTorch to infer, which it cannot do for a slice with no samples.
+  torch::Tensor forward(const torch::Tensor& x) {
+    if (!recomputes) return compute(x);
+    return ddplaunch::recompute([this](const torch::Tensor& input) { return compute(input); }, x);
+  }
+
+  torch::Tensor compute(torch::Tensor x) {
     const auto parts = project(attention_norm(x))
                            .unflatten(2, {3 * heads, x.size(2) / heads})
                            .transpose(1, 2)
@@ -40,6 +47,7 @@ struct BlockImpl : torch::nn::Module {
   }
 
   std::int64_t heads;
+  bool recomputes;
   torch::nn::LayerNorm attention_norm;
   torch::nn::Linear project;
   torch::nn::Linear merge;
@@ -49,7 +57,7 @@ TORCH_MODULE(Block);
 
 // From tokens [batch, length] to scores for each next token [batch, length, alphabet].
 struct GptImpl : torch::nn::Module {
-  GptImpl(ddplaunch::Context& ctx, const GptShape& shape, bool sharded)
+  GptImpl(ddplaunch::Context& ctx, const GptShape& shape)
       : characters(
             register_parameter("characters", 0.05 * torch::randn({shape.alphabet, shape.width}))),
         positions(
@@ -57,7 +65,7 @@ struct GptImpl : torch::nn::Module {
         blocks(register_module("blocks", torch::nn::Sequential())) {
     for (std::int64_t layer = 0; layer < shape.layers; ++layer) {
       const Block block(shape);
-      if (sharded) {
+      if (shape.is_sharded) {
         blocks->push_back(ddplaunch::Sharded(ctx, block));  // It frees the other ranks' shards.
       } else {
         blocks->push_back(block);

@@ -26,7 +26,6 @@ struct Flags {
   double learning_rate = 5e-3;
   std::int64_t sample_length = 400;
   bool split = false;
-  bool sharded = false;
   torch::Dtype dtype = torch::kFloat;
 };
 
@@ -42,7 +41,8 @@ void declare(CLI::App& app, Flags& flags) {
   app.add_option("--layers", flags.shape.layers, "Transformer blocks")->check(positive);
   app.add_option("--sample", flags.sample_length, "Characters to write at the end");
   app.add_flag("--split", flags.split, "Divide gradients and optimizer state among the ranks");
-  app.add_flag("--shard", flags.sharded, "Divide the blocks' weights too");
+  app.add_flag("--shard", flags.shape.is_sharded, "Divide the blocks' weights too");
+  app.add_flag("--recompute", flags.shape.recomputes, "Keep no activations within the blocks");
   app.add_flag_callback("--bfloat16", [&] { flags.dtype = torch::kBFloat16; }, "Mixed precision");
 }
 
@@ -89,9 +89,10 @@ int train(ddplaunch::Context& ctx) {
   ctx.seed(0);
   // A passage starts at every character, and its target is the same passage one further on.
   const auto passages = torch::tensor(corpus.tokens).unfold(0, context + 1, 1);
-  auto loader = ctx.loader(passages.narrow(1, 0, context), passages.narrow(1, 1, context),
-                           {.global_batch_size = flags.batch, .shuffle = true});
-  Gpt gpt(ctx, flags.shape, flags.sharded);
+  auto loader =
+      ctx.loader(passages.narrow(1, 0, context), passages.narrow(1, 1, context),
+                 {.global_batch_size = flags.batch, .shuffle = true, .dummy_batches = true});
+  Gpt gpt(ctx, flags.shape);
   ctx.replicate(gpt, {.split = flags.split ? ddplaunch::Split::kState : ddplaunch::Split::kNone});
   ddplaunch::AdamW optimizer(gpt->parameters(), torch::optim::AdamWOptions(flags.learning_rate));
 
@@ -103,10 +104,10 @@ int train(ddplaunch::Context& ctx) {
       const auto casts = ctx.autocast(flags.dtype);
       const auto loss =
           torch::cross_entropy_loss(gpt(batch.data).flatten(0, 1), batch.target.flatten());
-      ctx.backward(loss, {.weight = batch.target.numel()});
+      ctx.backward(loss, {.weight = loader.slice_size() * context});
       ctx.clip_grad_norm(gpt->parameters(), 1.0);
       optimizer.step();
-      ctx.log("loss", loss);
+      ctx.log("loss", loss, loader.slice_size());
       ctx.step();
       if (ctx.steps() == flags.steps) break;
     }

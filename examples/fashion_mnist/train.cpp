@@ -57,9 +57,9 @@ double accuracy(ddplaunch::Context& ctx, nn::Sequential& net, ddplaunch::Loader<
   std::int64_t right = 0;
   std::int64_t seen = 0;
   for (auto& batch : loader) {
-    right +=
-        (net->forward(normalized(batch.data)).argmax(1) == batch.target).sum().item<std::int64_t>();
-    seen += batch.target.size(0);
+    const auto is_right = net->forward(normalized(batch.data)).argmax(1) == batch.target;
+    right += is_right.narrow(0, 0, loader.slice_size()).sum().item<std::int64_t>();
+    seen += loader.slice_size();
   }
   const auto all_right = static_cast<double>(ctx.sum(right));
   return all_right / static_cast<double>(ctx.sum(seen));
@@ -98,10 +98,11 @@ double learning_rate_at(std::int64_t step, const Flags& flags) {
 void fit(ddplaunch::Context& ctx, nn::Sequential& net, const Flags& flags) {
   const Batch all = read_split(flags.data, "train");
   const std::int64_t cut = all.data.size(0) - all.data.size(0) / 12;
-  auto loader = ctx.loader(all.data.slice(0, 0, cut), all.target.slice(0, 0, cut),
-                           {.global_batch_size = flags.batch_size, .shuffle = true});
+  auto loader =
+      ctx.loader(all.data.slice(0, 0, cut), all.target.slice(0, 0, cut),
+                 {.global_batch_size = flags.batch_size, .shuffle = true, .dummy_batches = true});
   auto validation = ctx.loader(all.data.slice(0, cut), all.target.slice(0, cut),
-                               {.global_batch_size = flags.batch_size});
+                               {.global_batch_size = flags.batch_size, .dummy_batches = true});
   ddplaunch::AdamW optimizer(net->parameters());
   std::int64_t epochs_since_best = 0;
 
@@ -120,9 +121,9 @@ void fit(ddplaunch::Context& ctx, nn::Sequential& net, const Flags& flags) {
       optimizer.zero_grad();
       const auto loss =
           torch::cross_entropy_loss(net->forward(normalized(batch.data)), batch.target);
-      ctx.backward(loss, {.weight = batch.data.size(0)});
+      ctx.backward(loss, {.weight = loader.slice_size()});
       optimizer.step();
-      ctx.log("loss", loss);
+      ctx.log("loss", loss, loader.slice_size());
       ctx.step();
     }
     const double score = accuracy(ctx, net, validation);
@@ -144,7 +145,8 @@ int train(ddplaunch::Context& ctx) {
 
   ctx.seed(0);
   const Batch test = read_split(flags.data, "t10k");
-  auto test_loader = ctx.loader(test.data, test.target, {.global_batch_size = flags.batch_size});
+  auto test_loader = ctx.loader(test.data, test.target,
+                                {.global_batch_size = flags.batch_size, .dummy_batches = true});
   nn::Sequential net = make_network();
   ctx.replicate(net);
   if (!flags.test_only) fit(ctx, net, flags);

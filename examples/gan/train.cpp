@@ -48,7 +48,8 @@ int train(ddplaunch::Context& ctx) {
   const auto clusters = torch::arange(25'600) % kClusters;
   const auto points = centres().index_select(0, clusters) +
                       kSpread * torch::randn({clusters.size(0), 2}, ctx.shared_generator());
-  auto loader = ctx.loader(points, clusters, {.global_batch_size = 256, .shuffle = true});
+  auto loader = ctx.loader(points, clusters,
+                           {.global_batch_size = 256, .shuffle = true, .dummy_batches = true});
 
   auto generator = make_net(kNoise, 2);
   auto critic = make_net(2, 1);
@@ -65,14 +66,16 @@ int train(ddplaunch::Context& ctx) {
       return critic->forward(samples + blur * torch::randn_like(samples));
     };
     for (auto& batch : loader) {
-      const std::int64_t count = batch.data.size(0);
-      const auto fakes = generator->forward(torch::randn({count, kNoise}, ctx.device()));
+      const std::int64_t count = loader.slice_size();
+      const auto fakes =
+          generator->forward(torch::randn({batch.data.size(0), kNoise}, ctx.device()));
 
-      // This loss does not reach the generator, so only the critic's gradients are exchanged.
+      // These losses do not reach the generator, so only the critic's gradients are exchanged.
       critic_optimizer.zero_grad();
-      const auto critic_loss = torch::softplus(-realism(batch.data)).mean() +
-                               torch::softplus(realism(fakes.detach())).mean();
-      ctx.backward(critic_loss, {.weight = count});
+      const auto on_real = torch::softplus(-realism(batch.data)).mean();
+      ctx.backward(on_real, {.weight = count, .sync = false});
+      const auto on_fakes = torch::softplus(realism(fakes.detach())).mean();
+      ctx.backward(on_fakes, {.weight = count, .extra_term = true});  // Adds to the first.
       critic_optimizer.step();
 
       // This one passes through the critic, which is not to learn from it.
@@ -81,8 +84,8 @@ int train(ddplaunch::Context& ctx) {
       ctx.backward(generator_loss, {.weight = count, .only = {generator_replica}});
       generator_optimizer.step();
 
-      ctx.log("critic", critic_loss);
-      ctx.log("generator", generator_loss);
+      ctx.log("critic", on_real + on_fakes, count);
+      ctx.log("generator", generator_loss, count);
       ctx.step();
     }
   }

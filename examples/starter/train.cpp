@@ -37,8 +37,9 @@ double accuracy(ddplaunch::Context& ctx, Net& net,
   std::int64_t right = 0;
   std::int64_t seen = 0;
   for (auto& batch : loader) {
-    right += net(batch.data).argmax(1).eq(batch.target).sum().item<std::int64_t>();
-    seen += batch.data.size(0);
+    const auto is_right = net(batch.data).argmax(1).eq(batch.target);
+    right += is_right.narrow(0, 0, loader.slice_size()).sum().item<std::int64_t>();
+    seen += loader.slice_size();
   }
   net->train();
   return static_cast<double>(ctx.sum(right)) / static_cast<double>(ctx.sum(seen));
@@ -48,8 +49,12 @@ int train(ddplaunch::Context& ctx) {
   ctx.seed(0);
   const auto [points, labels] = make_spirals(60'000, ctx.shared_generator());
   const auto [test_points, test_labels] = make_spirals(3'000, ctx.shared_generator());
-  auto loader = ctx.loader(points, labels, {.global_batch_size = 256, .shuffle = true});
-  auto test_loader = ctx.loader(test_points, test_labels, {.global_batch_size = 1024});
+  // If the last batch has no samples for a rank, that rank gets a dummy batch whose size counts as
+  // 0.
+  auto loader = ctx.loader(points, labels,
+                           {.global_batch_size = 256, .shuffle = true, .dummy_batches = true});
+  auto test_loader =
+      ctx.loader(test_points, test_labels, {.global_batch_size = 1024, .dummy_batches = true});
 
   Net net;
   ctx.replicate(net);  // Moves it to this rank's device, and gives it rank 0's weights.
@@ -63,9 +68,9 @@ int train(ddplaunch::Context& ctx) {
     for (auto& batch : loader) {  // This rank's slice, already on its device.
       optimizer.zero_grad();
       const auto loss = torch::cross_entropy_loss(net(batch.data), batch.target);
-      ctx.backward(loss, {.weight = batch.data.size(0)});  // In place of loss.backward().
+      ctx.backward(loss, {.weight = loader.slice_size()});  // In place of loss.backward().
       optimizer.step();
-      ctx.log("loss", loss);
+      ctx.log("loss", loss, loader.slice_size());
       ctx.step();  // Saves when it is time, or when asked to.
     }
     ctx.log("accuracy", accuracy(ctx, net, test_loader));

@@ -112,8 +112,7 @@ class Rendezvous {
   Error not_our_address() const {
     return Error(kExitUsage,
                  "{}. Give --node-rank 0 or is_host only to the host with that address. If the "
-                 "others reach it "
-                 "through another, name its own with --local-addr.",
+                 "others reach it through another, name its own with --local-addr.",
                  last_error_);
   }
 

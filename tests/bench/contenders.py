@@ -24,6 +24,11 @@ TORCHRUN = (sys.executable, "-m", "torch.distributed.run", "--standalone", "--lo
 TUNED_MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(16 << 30)}
 
 
+def has_fast_bfloat16() -> bool:
+    """Without AVX-512, PyTorch multiplies bfloat16 matrices 10 to 30 times slower than floats."""
+    return "avx512bw" in Path("/proc/cpuinfo").read_text()
+
+
 @dataclass(frozen=True)
 class Result:
     """What a run prints: peer_ddp.py describes the fields."""
@@ -85,6 +90,8 @@ class Contenders:
 
     def command(self, mode: str, *arguments: str) -> tuple[list[str], dict[str, str]]:
         """The words and variables for a mode of either side, or for the floor."""
+        if self.device == "cpu" and not has_fast_bfloat16():
+            arguments = (*arguments, "--float32")
         if mode not in PEER_MODES:
             return self.workload(*arguments, "--mode", OWN_MODES.get(mode, mode)), self._threads()
         torchrun = [*TORCHRUN, "--nproc-per-node", str(self.ranks)]

@@ -52,13 +52,13 @@ class WithLoss(nn.Module):
 
 
 # Modules that only one mode needs are imported there, as the benchmark also times start-up.
-def shard(root: nn.Module, workload: Workload, device: torch.device) -> None:
+def shard(root: nn.Module, workload: Workload, device: torch.device, casts: bool) -> None:
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     mesh = init_device_mesh(device.type, (dist.get_world_size(),))
     # BatchNorm needs its weights in the dtype of its statistics, so only GPT-2 gathers in 16 bits.
-    dtype = torch.bfloat16 if workload.reads_tokens else None
+    dtype = torch.bfloat16 if casts and workload.reads_tokens else None
     policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32)
     blocks = [module for module in root.modules() if isinstance(module, Block | Bottleneck)]
     dense = [module for module in workload.model.children() if isinstance(module, nn.Linear)]
@@ -89,21 +89,23 @@ def make_optimizer(model: nn.Module, mode: str, lr: float) -> torch.optim.Optimi
 
 
 class Trainer:
-    def __init__(self, workload: Workload, mode: str, lr: float, device: torch.device) -> None:
+    def __init__(self, workload: Workload, args: argparse.Namespace, device: torch.device) -> None:
+        mode = args.mode
         self.workload, self.mode, self.device = workload, mode, device
+        self.casts = workload.mixed_precision and not args.float32
         torch.manual_seed(1 + dist.get_rank())
         drawn = [workload.draw_batch() for _ in range(workload.micro_batches)]
         self.batches = [(self.place(x), y.to(device)) for x, y in drawn]
         self.model: nn.Module = WithLoss(workload.model).to(device)
         if mode == "fsdp2":  # It takes only contiguous parameters.
-            shard(self.model, workload, device)
+            shard(self.model, workload, device, self.casts)
         else:
             for parameter in self.model.parameters():
                 parameter.data = self.place(parameter.data)
             views = mode != "default"
             self.model = DistributedDataParallel(self.model, gradient_as_bucket_view=views)
         self.parameters = list(self.model.parameters())
-        self.optimizer = make_optimizer(self.model, mode, lr)
+        self.optimizer = make_optimizer(self.model, mode, args.lr)
         self.forward: Callable[[Tensor, Tensor], Tensor] = self.model
         if mode in ("compile", "reduce-overhead"):
             if device.type == "cpu":
@@ -124,10 +126,10 @@ class Trainer:
         if self.mode == "reduce-overhead":
             torch.compiler.cudagraph_mark_step_begin()
         # FSDP2 reduces each micro-batch, as Sharded does: otherwise it holds whole gradients.
-        model, mixed = self.model, self.workload.mixed_precision
+        model = self.model
         skips = isinstance(model, DistributedDataParallel) and not sync
         with model.no_sync() if skips else nullcontext():  # type: ignore[operator]
-            with torch.autocast(self.device.type, torch.bfloat16) if mixed else nullcontext():
+            with torch.autocast(self.device.type, torch.bfloat16) if self.casts else nullcontext():
                 loss = self.forward(x, y)
             (loss / len(self.batches) if len(self.batches) > 1 else loss).backward()
         return loss.detach().clone() if self.mode == "reduce-overhead" else loss.detach()
@@ -175,6 +177,7 @@ def main() -> None:
     parser.add_argument("--lr", type=float, default=LEARNING_RATE)
     parser.add_argument("--full-size", action="store_true", help="the default on GPUs")
     parser.add_argument("--batch", type=int, help="samples in one rank's micro-batch")
+    parser.add_argument("--float32", action="store_true", help="no autocast in any workload")
     args = parser.parse_args()
 
     on_gpu = torch.cuda.is_available()
@@ -188,7 +191,7 @@ def main() -> None:
     if args.batch:
         workload = replace(workload, input_shape=(args.batch, *workload.input_shape[1:]))
     torch.backends.cudnn.benchmark = workload.mixed_precision
-    trainer = Trainer(workload, args.mode, args.lr, device)
+    trainer = Trainer(workload, args, device)
     dist.barrier()
     step_ms, losses = time_steps(trainer, args.steps or workload.steps)
 

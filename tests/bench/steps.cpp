@@ -34,6 +34,7 @@ class Trainer {
   Trainer(ddplaunch::Context& ctx, const StepOptions& options)
       : ctx_(ctx),
         is_floor_(options.mode == "floor"),
+        float32_(options.float32),
         logs_(options.logs),
         workload_(placed_workload(ctx, options)),
         parameters_(workload_.model->parameters()),
@@ -66,12 +67,14 @@ class Trainer {
 
  private:
   torch::Tensor forward(const torch::data::Example<>& batch) {
-    const auto casts = ctx_.autocast(workload_.mixed_precision ? torch::kBFloat16 : torch::kFloat);
+    const auto casts =
+        ctx_.autocast(workload_.mixed_precision && !float32_ ? torch::kBFloat16 : torch::kFloat);
     return torch::cross_entropy_loss(workload_.model->forward(batch.data), batch.target);
   }
 
   ddplaunch::Context& ctx_;
   bool is_floor_;
+  bool float32_;
   bool logs_;
   Workload workload_;
   std::vector<torch::Tensor> parameters_;

@@ -15,6 +15,7 @@ struct StepOptions {
   int batch = 0;
   int times = 1;
   bool full_size = false;
+  bool float32 = false;
   bool logs = false;
   double learning_rate = 1e-5;
 };

@@ -80,6 +80,7 @@ int train(ddplaunch::Context& ctx) {
       ->check(CLI::IsMember({"default", "split", "sharded", "floor"}));
   app.add_option("--times", steps.times, "As large, in layers, for wide and transformer");
   app.add_flag("--full-size", steps.full_size, "For gpt2 and resnet50. The default on GPUs");
+  app.add_flag("--float32", steps.float32, "No autocast in any workload");
   app.add_option("--batch", steps.batch, "Samples in one rank's micro-batch")
       ->check(CLI::PositiveNumber);
   app.add_option("--steps", steps.count)->check(CLI::PositiveNumber);

@@ -7,6 +7,7 @@
 #include "common/error.h"
 #include "worker/formats/pickled_tensors.h"
 #include "worker/formats/safetensors.h"
+#include "worker/formats/zip_directory.h"
 
 inline unsigned __int128 size_of(const ddplaunch::safetensors::Field& field) {
   unsigned __int128 values = 1;
@@ -66,5 +67,13 @@ inline std::size_t try_every_reader(std::string_view bytes) {
     }
     return tensors.size();
   };
-  return count_or_zero(as_safetensors) + count_or_zero(as_index) + count_or_zero(as_pickle);
+  const auto as_zip = [&] {
+    const auto read = [&](std::uint64_t offset, std::size_t size) {
+      require(offset <= bytes.size() && size <= bytes.size() - offset);
+      return std::string(bytes.substr(offset, size));
+    };
+    return read_zip_directory(bytes.size(), read).size();
+  };
+  return count_or_zero(as_zip) + count_or_zero(as_safetensors) + count_or_zero(as_index) +
+         count_or_zero(as_pickle);
 }

@@ -16,9 +16,10 @@ def main() -> None:
     save_file(net.state_dict(), folder / "safetensors")
     (folder / "index").write_text(json.dumps({"weight_map": {"a": "b/c.d", "e": "./f"}}))
     newer = {"a": {1: torch.ones(2, 0, 3), "b": torch.ones(2, 3).to(torch.float8_e5m2).t()}}
-    for number, (saved, protocol) in enumerate([(net.state_dict(), 2), (net, 2), (newer, 4)]):
+    for number, (saved, protocol) in enumerate([(net.state_dict(), 2), (net, 2), ([newer], 5)]):
         archive = io.BytesIO()
         torch.save(saved, archive, pickle_protocol=protocol)
+        (folder / f"zip{number}").write_bytes(archive.getvalue())
         (folder / f"pickle{number}").write_bytes(zipfile.ZipFile(archive).read("archive/data.pkl"))
 
 

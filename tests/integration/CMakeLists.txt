@@ -7,6 +7,7 @@ ddplaunch_add_trainer(scenarios
   scenarios/main.cpp
   scenarios/mistakes.cpp
   scenarios/probes.cpp
+  scenarios/questionable.cpp
   scenarios/resumable.cpp
   scenarios/stored.cpp
   scenarios/watched.cpp)
@@ -34,8 +35,10 @@ add_executable(job_tests
   output_test.cpp
   placement_test.cpp
   preemption_test.cpp
+  questionable_test.cpp
   released_test.cpp
   resume_test.cpp
+  shared_disk_test.cpp
   shared_memory_test.cpp
   signals_test.cpp
   slurm_test.cpp
@@ -66,25 +69,31 @@ endfunction()
 
 # Tests that run inside a job.
 ddplaunch_add_trainer(on_every_rank
+  on_every_rank/batches_test.cpp
   on_every_rank/checkpoints_test.cpp
   on_every_rank/collectives_test.cpp
   on_every_rank/context_test.cpp
-  on_every_rank/modes_test.cpp
   on_every_rank/gradients_test.cpp
   on_every_rank/graphs_test.cpp
   on_every_rank/loader_test.cpp
+  on_every_rank/losses_test.cpp
   on_every_rank/main.cpp
   on_every_rank/models_test.cpp
+  on_every_rank/modes_test.cpp
+  on_every_rank/non_finite_test.cpp
   on_every_rank/optimizers_test.cpp
   on_every_rank/placement_test.cpp
   on_every_rank/precision_test.cpp
+  on_every_rank/random_loops_test.cpp
+  on_every_rank/recompute_test.cpp
   on_every_rank/scatter_test.cpp
   on_every_rank/sequences_test.cpp
   on_every_rank/sharded_test.cpp
+  on_every_rank/state_test.cpp
   on_every_rank/stored_shards_test.cpp
   on_every_rank/sync_batch_norm_test.cpp
   on_every_rank/weights_test.cpp)
-ddplaunch_batch_size(on_every_rank 9)
+ddplaunch_batch_size(on_every_rank 12)
 target_link_libraries(on_every_rank PRIVATE GTest::gmock)
 target_compile_definitions(on_every_rank PRIVATE DDPLAUNCH_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 
@@ -117,6 +126,12 @@ run_on_ranks(Precision gloo 2)
 run_on_ranks(Sequences shm 1 3)
 run_on_ranks(SyncBatchNorm shm 1 3)
 run_on_ranks(SyncBatchNorm gloo 4)
+foreach(suite Batches Losses NonFinite Recompute State)
+  run_on_ranks(${suite} shm 1 3)
+  run_on_ranks(${suite} gloo 2)
+endforeach()
+run_on_ranks(RandomLoops shm 1 3 4)
+run_on_ranks(RandomLoops gloo 2)
 
 function(label_runs label)
   list(TRANSFORM ARGN APPEND _ranks)
@@ -124,11 +139,13 @@ function(label_runs label)
 endfunction()
 label_runs(quick Checkpoints.shm.1 Collectives.shm.2 Context.shm.3 Modes.shm.2 Gradients.shm.2
   Gradients.gloo.2 Graphs.shm.2 Loader.shm.2 Models.shm.2 Optimizers.shm.1 Precision.shm.3
-  Scatter.shm.3 Sequences.shm.3 Sharded.shm.3 SyncBatchNorm.shm.3 Weights.shm.1)
+  Scatter.shm.3 Sequences.shm.3 Sharded.shm.3 SyncBatchNorm.shm.3 Weights.shm.1
+  Batches.shm.3 Losses.shm.3 NonFinite.shm.3 RandomLoops.shm.3 Recompute.shm.3 State.shm.3)
 # These lean on LibTorch's arithmetic and on its private interfaces, which differ by version.
 label_runs(libtorch Modes.shm.3 Modes.gloo.2 Gradients.shm.1 Gradients.shm.2 Gradients.shm.3
   Gradients.gloo.1 Gradients.gloo.2 Gradients.gloo.3 Optimizers.shm.1 Precision.gloo.2
-  Sequences.shm.3 Sharded.shm.3 Sharded.gloo.3 SyncBatchNorm.shm.3 Weights.shm.1)
+  Sequences.shm.3 Sharded.shm.3 Sharded.gloo.3 SyncBatchNorm.shm.3 Weights.shm.1
+  Batches.shm.3 Losses.shm.3 RandomLoops.shm.3 Recompute.shm.3 State.shm.3)
 
 # The simulator has no sparse tensors.
 set(sparse_tests *Sparse*:Models.TiedWeights:Graphs.EachRankMayUseOtherParameters)
@@ -140,7 +157,7 @@ function(run_on_simulated_devices suite devices)
     "RIG_DEVICES=libsim_devices.so;LD_LIBRARY_PATH=$<TARGET_FILE_DIR:sim_devices>")
 endfunction()
 foreach(suite Placement Checkpoints Collectives Context Gradients Graphs Loader Models Scatter Weights
-    Modes Sharded SyncBatchNorm)
+    Modes Sharded SyncBatchNorm Batches Losses NonFinite RandomLoops Recompute State)
   run_on_simulated_devices(${suite} 0-2)
 endforeach()
 run_on_simulated_devices(Spread 0,2)

@@ -79,7 +79,7 @@ TEST(Divergence, GoingOnAfterAFailedBackward) {
 
 TEST(Divergence, ABackwardInsideABackward) {
   expect_refusal(launch(scenario(2, {"backward_inside_backward"})), 1,
-                 {"shape [1] got its gradient twice"});
+                 {"head.bias", "a backward() inside ctx.backward"});
 }
 
 TEST(Divergence, LoadersThatDiffer) {

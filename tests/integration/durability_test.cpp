@@ -205,4 +205,12 @@ TEST(Inspect, TakesOneCheckpointAndSpeaksJson) {
   expect_refusal(inspect({}), 2, {"name the checkpoints' directory"});
 }
 
+TEST(Inspect, SurvivesAnyTime) {
+  const ScratchDir dir;
+  dir.write("manifest.json",
+            R"({"version": 1, "step": 1, "world_size": 1, "time": 9223372036854775807,
+                                 "files": [{"name": "shared-0", "bytes": 1, "xxh3": ""}]})");
+  expect_refusal(Job({built("bin/ddplaunch"), "inspect", dir.path()}).finish(), 1, {"damaged"});
+}
+
 }  // namespace

@@ -6,12 +6,13 @@ import sys
 import tempfile
 import unittest
 import zipfile
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import torch
-from safetensors.torch import load_file, save, save_file, save_model
+from safetensors.torch import load_file, load_model, save, save_file, save_model
 from torch import Tensor, nn
 
 BUILD_DIR = Path(sys.argv.pop(1))
@@ -31,6 +32,10 @@ class Net(nn.Module):
 
 
 class Subclass(Tensor):
+    pass
+
+
+class Named(dict[str, Tensor]):
     pass
 
 
@@ -142,8 +147,84 @@ class PythonWeights(unittest.TestCase):
         optimizer.step()
         whole = {"model": self.untied("module."), "optimizer": optimizer.state_dict(), "big": 2**80}
         torch.save(whole | {"set": {1.5}, "bytes": b"\xff", "path": self.folder}, self.file)
-        self.expect_refusal(self.file, 'Pass {.prefix = "model.module."}')
+        self.expect_refusal(self.file, 'Pass {.prefix = "model."}')
         self.expect_back(self.file, "model.")
+
+    def test_protocol_five_with_arrays_beside_the_weights(self) -> None:
+        frozen = np.ones(3)
+        frozen.flags.writeable = False
+        extras = {"array": np.arange(4), "frozen": frozen, "bytes": bytearray(3), "big": 2**9000}
+        torch.save(self.untied() | extras, self.file, pickle_protocol=5)
+        self.expect_back(self.file)
+
+    def test_dicts_of_any_class_and_lists_around_them(self) -> None:
+        weights = self.untied()
+        for saved in [
+            Named(weights),
+            defaultdict(list, weights),
+            [weights],
+            (3, weights, {"state": {0: torch.ones(1)}}),
+            weights | {"log": [{"loss": torch.ones(1)}]},
+        ]:
+            with self.subTest(type(saved)):
+                torch.save(saved, self.file)
+                self.expect_back(self.file)
+
+    def test_wrappers_around_a_part_and_around_the_prefix(self) -> None:
+        inside = {k.replace("conv.", "conv.module."): v for k, v in self.untied().items()}
+        torch.save(inside, self.file)
+        self.expect_back(self.file)
+        for stored in ["_orig_mod.gan.net.", "gan._orig_mod.net.", "gan.module.net._orig_mod."]:
+            torch.save(self.untied(stored) | {"other": torch.ones(1)}, self.file)
+            self.expect_back(self.file, "gan.net.")
+
+    def test_batch_norm_without_its_count(self) -> None:
+        self.net.norm.num_batches_tracked = torch.tensor(0)
+        torch.save({k: v for k, v in self.untied().items() if "tracked" not in k}, self.file)
+        self.expect_back(self.file)
+
+    def test_eight_bit_weights_are_multiplied_by_their_scale(self) -> None:
+        stored = torch.randn(4, 4, 3, 3).to(torch.float8_e4m3fn)
+        blocks = torch.rand(2, 2, 1, 1)
+        rows = torch.rand(4)
+        for name, scale, factors in [
+            ("weight_scale", torch.tensor(0.3), torch.tensor(0.3)),
+            ("scale_weight", rows, rows.view(4, 1, 1, 1)),
+            ("weight_scale_inv", blocks, blocks.repeat_interleave(2, 0).repeat_interleave(2, 1)),
+        ]:
+            self.net.conv.weight = nn.Parameter(stored.float() * factors)
+            save_file(self.untied() | {"conv.weight": stored, f"conv.{name}": scale}, self.file)
+            self.expect_back(self.file)
+        unclear = {"conv.weight": stored, "conv.weight_scale": torch.ones(3)}
+        save_file(self.untied() | unclear, self.file)
+        self.expect_refusal(self.file, "not clear how 'conv.weight_scale'")
+
+    def test_a_flipped_bit_is_found(self) -> None:
+        torch.save(self.net.state_dict(), self.file)
+        whole = self.file.read_bytes()
+        for part, name in [
+            (self.net.conv.weight.detach().numpy().tobytes(), "'conv.weight' is damaged"),
+            (b"running_var", "data.pkl is damaged"),
+        ]:
+            self.file.write_bytes(whole.replace(part, bytes([part[0] ^ 1]) + part[1:]))
+            self.expect_refusal(self.file, name)
+        with mock.patch("torch.utils.serialization.config.save.compute_crc32", False):
+            torch.save(self.net.state_dict(), self.file)
+        self.expect_back(self.file)
+
+    def test_other_zips_are_named_for_what_they_are(self) -> None:
+        program = self.folder / "model.pt2"
+        torch.export.save(torch.export.export(nn.Linear(2, 2), (torch.ones(1, 2),)), program)
+        self.expect_refusal(program, "it is a .pt2 archive")
+        np.savez(self.folder / "arrays.npz", weight=np.ones(2))
+        self.expect_refusal(self.folder / "arrays.npz", "has no data.pkl")
+
+    def test_load_model_takes_an_export_with_tied_weights_once(self) -> None:
+        torch.save(self.net.state_dict(), self.file)
+        self.expect_back(self.file)
+        back = Net()
+        load_model(back, f"{self.exported}.once", strict=True)
+        torch.testing.assert_close(back.head, self.net.head, rtol=0, atol=0)
 
     def test_a_whole_pickled_module(self) -> None:
         torch.save(self.net, self.file)

@@ -11,6 +11,12 @@ from target import Target
 
 # The suites of on_every_rank, with the least proven first. Modes is last as it is the longest.
 RANK_SUITES = (
+    "Recompute",
+    "Losses",
+    "NonFinite",
+    "State",
+    "Batches",
+    "RandomLoops",
     "Checkpoints",
     "Weights",
     "Precision",
@@ -61,7 +67,7 @@ def minimal(target: Target, ranks: int, jobs: Jobs) -> Figures:
 
 
 def char_gpt(target: Target, ranks: int, flags: list[str], jobs: Jobs) -> Figures:
-    """An epoch's last batch has one sample, so all ranks but one get an empty slice."""
+    """An epoch's last batch has one sample, so all ranks but one get a dummy batch."""
     batch = max(8, ranks)
     (jobs.folder / "text").write_text(("to be, or not to be\n" * batch)[: 64 + 4 * batch + 1])
     shape = ["--context", "64", "--width", "128", "--layers", "1", "--batch", str(batch)]
@@ -156,6 +162,7 @@ def stage_one(target: Target) -> list[Suite]:
 
 def stage_two(target: Target) -> list[Suite]:
     ranks = target.most_ranks
+    large_model = ["--bfloat16", "--shard", "--recompute"]
     second_gpu = partial(place_on_gpus, target, ["--devices", "1"], "train_on_device")
     spread = partial(place_on_gpus, target, ["--gpus-per-rank", "2"], "train_spread_out")
     return [
@@ -163,7 +170,7 @@ def stage_two(target: Target) -> list[Suite]:
             Suite(f"resume.{mode}", 90, partial(kill_and_resume, target, mode))
             for mode in ("whole", "split", "sharded")
         ),
-        Suite("example.char_gpt", 60, partial(char_gpt, target, ranks, ["--bfloat16", "--shard"])),
+        Suite("example.char_gpt", 60, partial(char_gpt, target, ranks, large_model)),
         Suite("gpu_0_is_left_alone", 30, second_gpu, min_gpus=2),
         Suite("spread_model", 30, spread, min_gpus=2),
         *rank_suites(target, ranks),

@@ -25,6 +25,7 @@ PYTORCH_TERMS = (
     "autocast",
     "GradScaler",
     "SyncBatchNorm",
+    "activation checkpointing",
     "state_dict",
     "Rendezvous",
 )
@@ -43,10 +44,13 @@ def page_text(name: str) -> str:
     return (ROOT / "docs" / name).read_text()
 
 
+def prose_of(text: str) -> str:
+    return re.sub(r"(?ms)^```.*?^```$", "", text)
+
+
 def missing_from_code_spans(names: set[str], page: str) -> list[str]:
     """The names that the page's inline code lacks. Part of a longer name does not count."""
-    prose = re.sub(r"(?ms)^```.*?^```$", "", page_text(page))
-    code = " ".join(re.findall(r"`([^`]+)`", prose))
+    code = " ".join(re.findall(r"`([^`]+)`", prose_of(page_text(page))))
     patterns = {name: re.escape(name) + ("" if name[-1] == "(" else r"(?![\w-])") for name in names}
     return sorted(name for name in names if not re.search(rf"(?<![\w-]){patterns[name]}", code))
 
@@ -65,6 +69,9 @@ def public_names(header: str) -> set[str]:
         r"(?m)(^  .*\n)+\n*(?=^ public:)",  # The members of a class start as private.
         # What only ddplaunch itself constructs, or passes to a constructor.
         r"(?m)^.*\b(Runtime|BatchStream|StepController|DataParallel|ProcessGroup)\b.*",
+        r"detail::(?=LossWeight)",
+        r"(?ms)(?<=\) \{\n)  detail::RunAgain.*?^\}",  # The body of recompute.
+        r"(?m)^.*\b(CurrentSlices|StepGraph)\b.*",
         r"(?m)^.*= (delete|default);",
     ):
         header = re.sub(hidden, "", header)
@@ -79,7 +86,7 @@ def public_names(header: str) -> set[str]:
 class Manual(unittest.TestCase):
     def test_links_lead_somewhere_and_the_readme_to_every_page(self) -> None:
         for page in PAGES:
-            for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+            for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", prose_of(page.read_text())):
                 target = page.parent / path if path else page
                 self.assertTrue(target.exists(), f"{page.name}: {path}")
                 if anchor:

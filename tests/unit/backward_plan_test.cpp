@@ -27,7 +27,7 @@ std::vector<BackwardPlan> plan_on_ranks(const std::vector<BackwardState>& ranks)
   return plans;
 }
 
-BackwardState one_replica(std::int64_t weight, const ReplicaState& replica) {
+BackwardState one_replica(double weight, const ReplicaState& replica) {
   return {.replicas = {replica}, .weight = weight};
 }
 
@@ -39,24 +39,26 @@ TEST(BackwardPlan, GivesTheWeightedMeanOverRanksAndAccumulatedCalls) {
     double total_weight = 0;
     const auto contribution = [&](const BackwardState& state, const BackwardPlan& plan) {
       const auto gradient = static_cast<double>(random() % 100);
-      weighted_sum += static_cast<double>(state.weight) * gradient;
-      total_weight += static_cast<double>(state.weight);
-      return gradient * plan.loss_gradient * plan.replicas[0].new_gradient_scale;
+      weighted_sum += state.weight * gradient;
+      total_weight += state.weight;
+      return gradient * plan.loss_gradient * plan.deferred_scale *
+             plan.replicas[0].new_gradient_scale;
     };
     std::vector<BackwardState> ranks(1 + random() % 4, one_replica(0, {{kReached}}));
     std::vector<double> local(ranks.size());
     for (std::size_t rank = 0; rank < ranks.size(); ++rank) {
       BackwardState& state = ranks[rank];
       state.loss_scale = trial % 2 == 0 ? 1 : 1024;
+      state.has_hooks = random() % 2 == 0;
       state.sync = false;
       for (auto calls = random() % 3; calls > 0; --calls) {
-        state.weight = static_cast<std::int64_t>(random() % 5);
+        state.weight = static_cast<double>(random() % 5) * (trial % 3 == 0 ? 1e-4 : 1);
         const BackwardPlan plan = plan_on_ranks({state})[0];
         local[rank] += contribution(state, plan);
         state.replicas[0].accumulated = plan.replicas[0].accumulated;
       }
       state.sync = true;
-      state.weight = static_cast<std::int64_t>(random() % 5);
+      state.weight = static_cast<double>(random() % 5) * (trial % 3 == 0 ? 1e-4 : 1);
     }
     const std::vector<BackwardPlan> plans = plan_on_ranks(ranks);
     double sum = 0;
@@ -101,7 +103,8 @@ TEST(BackwardPlan, AllRanksReduceAnFsdpParameterThatOneHasUsed) {
 }
 
 TEST(BackwardPlan, AReplicaThatNoLossReachesKeepsWhatItHasAccumulated) {
-  const ReplicaState waiting{.parameters = {{.has_local_gradient = true}}, .accumulated = {4, 2}};
+  const ReplicaState waiting{.parameters = {{.has_local_gradient = true}},
+                             .accumulated = {.sum = 4, .divisor = 2}};
   const BackwardPlan plan = plan_on_ranks({{.replicas = {waiting, {{kReached}}}}})[0];
   EXPECT_FALSE(plan.replicas[0].takes_part);
   EXPECT_EQ(plan.replicas[0].accumulated.sum, 4);

@@ -79,5 +79,21 @@ TEST(BatchSampler, ChangesWithTheEpochAndTheSeedAndNotWithTheirSum) {
   EXPECT_NE(order(1, 0), order(1 + (std::uint64_t{1} << 40U), 0));
 }
 
+TEST(BatchSampler, WithDummyBatchesNoSliceIsShortAndEachSampleCountsOnce) {
+  for (const auto& [batch_size, least] : {std::pair(9U, 2U), std::pair(5U, 1U)}) {
+    for (std::size_t samples = 2; samples <= batch_size; ++samples) {
+      const Batching batching{samples, batch_size, false, std::nullopt, /*dummy_batches=*/true};
+      Samples counted;
+      for (int rank = 0; rank < 4; ++rank) {
+        BatchSampler sampler(batching, 0, 0, rank, 4);
+        const BatchIndices batch = sampler.next().value_or(BatchIndices());
+        EXPECT_GE(batch.own.size(), least);
+        if (!batch.is_dummy) std::ranges::copy(batch.own, std::back_inserter(counted));
+      }
+      EXPECT_EQ(counted, slices_of(batching, 0, 0, 1)[0]);
+    }
+  }
+}
+
 }  // namespace
 }  // namespace ddplaunch

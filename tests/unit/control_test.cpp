@@ -71,7 +71,9 @@ TEST(Control, DamageNeverThrowsOrTurnsOneRequestIntoAnother) {
     ASSERT_EQ(request.value_or(Request::kStatus), Request::kStatus);
     refused += request ? 0 : 1;
     if (const auto status = decode_status(damaged(kStoredStatus, random))) {
-      ASSERT_EQ(decode_status(encode_status(*status)), status);
+      const auto valid = decode_status(encode_status(*status));  // Its text is UTF-8.
+      ASSERT_TRUE(valid);
+      ASSERT_EQ(decode_status(encode_status(valid.value_or(*status))), valid);
     }
   }
   EXPECT_GT(refused, 4000);

@@ -10,7 +10,8 @@ namespace {
 using namespace std::chrono_literals;
 
 TEST(Report, AveragesEachNameOverTheRanksThatLoggedIt) {
-  const Means means = merge_means({{{"loss", 1}, {"val acc", 0.5}}, {{"loss", 2}}, {}});
+  const Means means =
+      merge_means({{{"loss", {1, 3}}, {"val acc", {0.5, 1}}}, {{"loss", {3, 1}}}, {}});
   EXPECT_EQ(format_report(7, means), "step 7  loss 1.5  val acc 0.5");
   EXPECT_TRUE(merge_means({{}, {}}).empty());
 }

@@ -4,6 +4,8 @@
 
 #include <random>
 
+#include "worker/checkpoint/retention.h"
+
 namespace ddplaunch {
 namespace {
 
@@ -38,6 +40,13 @@ TEST(SavePlan, AReplicatedTensorIsWrittenOnceAndTheRanksWriteAboutAsMuch) {
     ASSERT_THAT(writers, testing::Each(1));
     ASSERT_LT(std::ranges::max(loads) - std::ranges::min(loads), kLargest);
   }
+}
+
+TEST(Retention, KeepsTheNewestAndTheLastFiniteOne) {
+  using testing::ElementsAre;
+  EXPECT_THAT(checkpoints_to_remove({0, 0, 0, 0}, 2), ElementsAre(2, 3));
+  EXPECT_THAT(checkpoints_to_remove({9, 9, 5, 2, 2}, 1), ElementsAre(1, 2, 4));
+  EXPECT_THAT(checkpoints_to_remove({0, 7, 0}, 1), ElementsAre(1, 2));
 }
 
 }  // namespace

@@ -105,8 +105,7 @@ at::Tensor all_reduce_with_grad(const ProcessGroup& group, const at::Tensor& ten
   if (op != Op::kSum && op != Op::kMean) {
     throw Error(
         "all_reduce_with_grad takes Op::kSum or kMean. For a minimum or a maximum, stack the "
-        "result "
-        "of all_gather_with_grad and reduce that.");
+        "result of all_gather_with_grad and reduce that.");
   }
   const auto make_rule = [&](const Tensors& /*result*/) -> CollectiveBackward::Rule {
     return {"all_reduce_with_grad", [](const Tensors& gradients) { return gradients[0]; },

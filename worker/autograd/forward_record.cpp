@@ -47,8 +47,7 @@ void ForwardRecord::replay(const std::function<void()>& function) {
     if (!outside.storage.expired()) continue;
     throw Error(
         "a function of ddplaunch::recompute has read a tensor of shape {} that no longer exists, "
-        "so "
-        "backward cannot run it again. {}",
+        "so backward cannot run it again. {}",
         outside.shape, kCaptureAdvice);
   }
   std::vector<Values> present;

@@ -122,8 +122,7 @@ std::optional<std::int64_t> Checkpointer::restore() {
   if (found->non_finite > 0) {
     log_warning(
         fmt::format("{} of its values are NaN or infinite. Unless those are masks, move it away, "
-                    "to resume from "
-                    "the last finite one. ddplaunch inspect shows which that is.",
+                    "to resume from the last finite one. ddplaunch inspect shows which that is.",
                     found->non_finite));
   }
   if (is_resized && tracked_.has_any_per_rank()) {

@@ -109,8 +109,7 @@ void Writer::write(const Task& task, const std::string& topic) const {
   if (!error.empty()) {
     throw Error(
         "step {} was not saved: {} The newest checkpoints before it are untouched. Mend that, as "
-        "by "
-        "making room{}, and run the job again.",
+        "by making room{}, and run the job again.",
         task.manifest.step, error, task.keep > 1 ? " or lowering .keep" : "");
   }
   if (task.on_disk) task.on_disk();

@@ -7,6 +7,7 @@
 #include <c10/util/strides.h>
 
 #include <cstdint>
+#include <vector>
 
 namespace ddplaunch {
 
@@ -86,10 +87,21 @@ inline void free_memory(const at::Tensor& tensor) {
   tensor.storage().set_nbytes(0);
 }
 
-// Does not keep a TorchScript module alive.
+// Whether anything but this handle holds the TorchScript module, or one of its submodules.
 template <class Module>
-auto weak_object_of(const Module& module) {
-  return c10::weak_intrusive_ptr<c10::ivalue::Object>(module._ivalue());
+bool has_other_handles(const Module& module) {
+  if (module._ivalue().use_count() > 2) return true;  // _ivalue() returns one more.
+  std::vector<const c10::ivalue::Object*> unvisited{module._ivalue().get()};
+  while (!unvisited.empty()) {
+    const c10::ivalue::Object* object = unvisited.back();
+    unvisited.pop_back();
+    for (const c10::IValue& slot : object->slots()) {
+      if (!slot.isObject()) continue;
+      if (slot.use_count() > 1) return true;
+      unvisited.push_back(&slot.toObjectRef());
+    }
+  }
+  return false;
 }
 
 // Another tensor over the same memory, whose operators go to the kernels of `key` first.

@@ -29,8 +29,7 @@ bool CurrentSlices::is_dummy() const {
   if (!has_dummy || !has_real) return has_dummy;
   throw Error(
       "one loader has given this rank a dummy batch and another a real one, so SyncBatchNorm "
-      "cannot "
-      "tell whether its input counts. Use drop_last for loaders that run side by side.");
+      "cannot tell whether its input counts. Use drop_last for loaders that run side by side.");
 }
 
 void CurrentSlices::require_dummies_noticed() const {
@@ -50,8 +49,7 @@ std::string CurrentSlices::advice_for(std::string_view error) const {
   if (latest->samples > 1 || error.find("more than 1 value") == std::string_view::npos) return "";
   return fmt::format(
       "This rank's slice of a batch of {} has one sample, and BatchNorm sees only that slice. {} "
-      "Or "
-      "use ddplaunch::SyncBatchNorm.",
+      "Or use ddplaunch::SyncBatchNorm.",
       latest->global_samples, kFix);
 }
 

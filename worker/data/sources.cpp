@@ -71,12 +71,11 @@ void detail::warn_of_no_empty_batch(const char* reason) {
   static std::atomic<bool> has_warned = false;
   if (has_warned.exchange(true)) return;
   const std::string_view text = reason;
-  log_warning(fmt::format(
-      "this rank's slice is empty, but the dataset cannot make an empty batch ({}). So the parts "
-      "of "
-      "your own type hold sample 0, which must not be counted. Give the loader {{.dummy_batches = "
-      "true}}, or drop_last.",
-      text.substr(0, text.find('\n'))));
+  log_warning(
+      fmt::format("this rank's slice is empty, but the dataset cannot make an empty batch ({}). So "
+                  "the parts of your own type hold sample 0, which must not be counted. Give the "
+                  "loader {{.dummy_batches = true}}, or drop_last.",
+                  text.substr(0, text.find('\n'))));
 }
 
 }  // namespace ddplaunch

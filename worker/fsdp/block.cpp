@@ -39,8 +39,7 @@ void warn_of_hook(const ProcessGroup& group, const std::string& parameter) {
   if (group.rank() != 0 || std::exchange(has_warned, true)) return;
   log_warning(
       fmt::format("{} has a hook, but no hook sees the gradient of a sharded weight. Change the "
-                  "shard's .grad() "
-                  "after ctx.backward instead.",
+                  "shard's .grad() after ctx.backward instead.",
                   parameter));
 }
 

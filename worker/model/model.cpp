@@ -58,12 +58,10 @@ Model describe(const torch::jit::Module& module) {
   Model model;
   model.name = module.type()->name().value_or(c10::QualifiedName("Module")).name();
   model.parameters = list(module, /*parameters=*/true);
-  model.buffers = [object = weak_object_of(module)] {
-    const auto alive = object.lock();
-    return alive ? list(torch::jit::Module(alive), /*parameters=*/false)
-                 : std::vector<NamedTensor>();
-  };
-  model.move_to = [handle = module](c10::Device device) mutable { handle.to(device); };
+  const auto handle = std::make_shared<torch::jit::Module>(module);
+  model.buffers = [handle] { return list(*handle, /*parameters=*/false); };
+  model.move_to = [handle](c10::Device device) { handle->to(device); };
+  model.is_module_held_elsewhere = [handle] { return has_other_handles(*handle); };
   return model;
 }
 

@@ -27,11 +27,10 @@ void BufferSync::find_different_shapes(const std::vector<NamedTensor>& buffers) 
     buffers_[index].shape = buffers[index].tensor.sizes().vec();
     buffers_[index].differs_in_shape = differs[index];
     if (!differs[index] || group_.rank() != 0 || std::exchange(has_warned_, true)) continue;
-    log_warning(
-        fmt::format("buffer '{}' of {} has different shapes on the ranks, so each rank keeps its "
-                    "own. If that is "
-                    "meant for all buffers, replicate with {{.buffers = Buffers::kLocal}}.",
-                    buffers[index].name(), model_.name));
+    log_warning(fmt::format(
+        "buffer '{}' of {} has different shapes on the ranks, so each rank keeps its own. If that "
+        "is meant for all buffers, replicate with {{.buffers = Buffers::kLocal}}.",
+        buffers[index].name(), model_.name));
   }
 }
 

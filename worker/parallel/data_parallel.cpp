@@ -125,7 +125,10 @@ void DataParallel::release_unused_replicas() {
   if (replicas_.empty()) return;
   std::vector<std::int64_t> in_use;
   in_use.reserve(replicas_.size());
-  for (const Replica* replica : replicas_) in_use.push_back(replica->is_in_use() ? 1 : 0);
+  for (Replica* replica : replicas_) {
+    replica->drop_abandoned_module();
+    in_use.push_back(replica->is_in_use() ? 1 : 0);
+  }
   all_reduce(group(), in_use, Op::kMax, "the search for models that are no longer used");
   for (std::size_t number = in_use.size(); number-- > 0;) {
     if (in_use[number] != 0) continue;
@@ -141,6 +144,7 @@ void DataParallel::release_unused_replicas() {
 void DataParallel::on_step(std::int64_t step) {
   // The last model's optimizer often lives until the next model has been replicated.
   if (std::exchange(has_new_replica_, false) && replicas_.size() > 1) release_unused_replicas();
+  for (Replica* replica : replicas_) replica->has_seen_a_step = true;
   skipper_.on_step(step);
   finite_check_.on_step(step);
 }
@@ -246,8 +250,7 @@ std::vector<std::int64_t> DataParallel::handshake(const Call& call) {
     throw Error(
         "the ranks' losses come through different calls of Sharded or SyncBatchNorm modules, or of "
         "collectives with gradients, whose backward needs every rank. Compute the loss through the "
-        "same ones on all ranks, also "
-        "where the weight is 0.");
+        "same ones on all ranks, also where the weight is 0.");
   }
   random_.warn_if_equal(digests[2], sums[2]);
   if (sums[3] > 0) {

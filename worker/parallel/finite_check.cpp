@@ -56,8 +56,7 @@ PermanentFailure not_finite(std::int64_t step, const std::string& parameter, int
   const std::string cause =
       ranks_with_bad_loss.empty()
           ? "No loss of that step is known to be so. Look for a gradient that is not finite, as "
-            "that "
-            "of sqrt at 0, or lower the learning rate."
+            "that of sqrt at 0, or lower the learning rate."
           : fmt::format(
                 "In that step the loss was not finite on rank {}. Check the batch there, or "
                 "lower the learning rate.",
@@ -81,7 +80,9 @@ void FiniteCheck::exempt_infinite_parameters(const Replica& replica) {
 
 void FiniteCheck::on_loss(const at::Tensor& loss) {
   if (losses_.size() == kLossesKept) losses_.pop_front();
-  losses_.emplace_back(step_ + 1, loss.detach());
+  // A loss may lie in large memory, as that of mse_loss does.
+  const bool is_small = loss.has_storage() && loss.storage().nbytes() == loss.nbytes();
+  losses_.emplace_back(step_ + 1, is_small ? loss.detach() : loss.detach().clone());
 }
 
 void FiniteCheck::on_reduction(const Replica& replica) {

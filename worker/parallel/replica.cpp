@@ -177,16 +177,25 @@ void Replica::prepare_reducer(const at::Tensor& loss, bool trainable_set_has_cha
   reducer_ = std::make_unique<Reducer>(std::move(dense), options_, group_, queue);
 }
 
+void Replica::drop_abandoned_module() {
+  if (has_seen_a_step && model_.owner.use_count() == 1) model_.owner.reset();
+}
+
 bool Replica::is_in_use() const {
   std::unordered_set<TensorId> reduced;
   for (const at::Tensor& tensor : reducer_ ? reducer_->parameters() : Tensors()) {
     reduced.insert(id_of(tensor));
   }
-  return parameters_.empty() || std::ranges::any_of(parameters_, [&](const Parameter& parameter) {
-           // model_ holds the tensor, and the reducer holds both the tensor and its accumulator.
-           const std::size_t in_reducer = reduced.count(id_of(parameter.tensor()));
-           return parameter.is_held_elsewhere(1 + in_reducer, in_reducer);
-         });
+  const bool holds_module = static_cast<bool>(model_.is_module_held_elsewhere);
+  if (parameters_.empty() || (holds_module && model_.is_module_held_elsewhere())) return true;
+  for (std::size_t index = 0; index < parameters_.size(); ++index) {
+    const NamedTensor& named = model_.parameters[index];
+    // The reducer holds both the tensor and its accumulator.
+    const std::size_t in_reducer = reduced.count(id_of(named.tensor));
+    const std::size_t in_model = 1 + (holds_module ? named.names.size() : 0);
+    if (parameters_[index].is_held_elsewhere(in_model + in_reducer, in_reducer)) return true;
+  }
+  return false;
 }
 
 void Replica::release() {

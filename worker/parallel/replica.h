@@ -41,12 +41,15 @@ class Replica {
   std::vector<NamedTensor> buffers() const { return model_.buffers(); }
   BufferSync& buffer_sync() { return buffer_sync_; }
 
+  // Destroys the module if only this replica owns it, and the replica has lived through a step.
+  void drop_abandoned_module();
   // Whether the trainer can still reach any of the parameters.
   bool is_in_use() const;
   // Frees the parameters. Only this object's address stays valid, for BackwardOptions::only.
   void release();
 
   AccumulatedWeight accumulated;
+  bool has_seen_a_step = false;
 
  private:
   std::vector<bool> trainable_now() const;

@@ -21,8 +21,7 @@ const ProcessGroup& group_for(const detail::Runtime& runtime, const char* collec
   if (Recomputation::current() == nullptr) return runtime.group;
   throw Error(
       "ctx.{} is called in a function of ddplaunch::recompute, which only some ranks may run "
-      "again. "
-      "Call it outside, or use all_reduce_with_grad or all_gather_with_grad.",
+      "again. Call it outside, or use all_reduce_with_grad or all_gather_with_grad.",
       collective);
 }
 
@@ -120,7 +119,9 @@ Replica& Context::replicate(torch::nn::Module& module, const ReplicaOptions& opt
 Replica& Context::replicate(const std::shared_ptr<torch::nn::Module>& module,
                             const ReplicaOptions& options) {
   if (!module) throw Error("ctx.replicate got a null module. Construct it first.");
-  return replicate(*module, options);
+  Model model = describe(*module);
+  model.owner = module;
+  return runtime().parallel.replicate(std::move(model), options);
 }
 
 Replica& Context::replicate(torch::jit::Module& module, const ReplicaOptions& options) {

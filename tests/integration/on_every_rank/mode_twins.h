@@ -8,6 +8,10 @@ inline std::string name_of_mode(const testing::TestParamInfo<Mode>& info) {
   return std::array{"Whole", "Split", "Sharded", "Both"}.at(static_cast<std::size_t>(info.param));
 }
 
+inline auto every_mode() {
+  return testing::Values(Mode::kWhole, Mode::kSplit, Mode::kSharded, Mode::kBoth);
+}
+
 inline bool shards(Mode mode) { return mode == Mode::kSharded || mode == Mode::kBoth; }
 
 inline ddplaunch::Split split_for(Mode mode) {

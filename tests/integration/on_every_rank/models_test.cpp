@@ -27,6 +27,8 @@ TEST(Models, AreKeptAliveByTheContext) {
   const std::weak_ptr<Mlp> watcher = net;
   ctx().replicate(net);
   net.reset();
+  ctx().replicate(std::make_shared<Mlp>());
+  ctx().step();
   EXPECT_FALSE(watcher.expired());
 }
 

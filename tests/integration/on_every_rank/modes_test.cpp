@@ -223,7 +223,8 @@ TEST_P(Modes, ALayoutThatIsNotRowMajorAndATiedWeight) {
   };
   ModeTwins twins(GetParam(), build);
   ddplaunch::AdamW own(twins.net->parameters(), 0.01);
-  torch::optim::AdamW stock(twins.alone->parameters(), 0.01);
+  const auto twice = twins.alone->parameters();
+  torch::optim::AdamW stock(std::vector{twice[0], twice[1]}, 0.01);
   twins.train(own, stock);
   twins.expect_same_weights(1e-7);
 }

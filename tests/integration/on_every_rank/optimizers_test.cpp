@@ -118,17 +118,17 @@ TYPED_TEST(Optimizers, FollowInHalfPrecision) {
 }
 
 TYPED_TEST(Optimizers, FollowWithGroupsAndATiedWeight) {
-  const auto groups = [](const Tensors& of) {
+  const auto groups = [](const Tensors& of, bool lists_twice) {
     std::vector<optim::OptimizerParamGroup> made;
-    made.emplace_back(Tensors{of[0], of[1], of[0]});
+    made.emplace_back(lists_twice ? Tensors{of[0], of[1], of[0]} : Tensors{of[0], of[1]});
     made.emplace_back(Tensors{of[2], of[3]},
                       std::make_unique<typename TypeParam::Options>(TypeParam::options()[2]));
     return made;
   };
   const Tensors own = assorted_parameters();
   const Tensors twins = copies_of(own);
-  typename TypeParam::Ours ours(groups(own), TypeParam::options()[1]);
-  typename TypeParam::Twin twin(groups(twins), TypeParam::options()[1]);
+  typename TypeParam::Ours ours(groups(own, true), TypeParam::options()[1]);
+  typename TypeParam::Twin twin(groups(twins, false), TypeParam::options()[1]);
   expect_same_steps(ours, own, twin, twins, laid_out_alike);
 }
 

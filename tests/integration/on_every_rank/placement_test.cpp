@@ -23,7 +23,12 @@ class Placement : public testing::Test {
     return sim::ledger(ctx().device().index()).*field - start_.*field;
   }
 
-  void SetUp() override { start_counting(); }
+  void SetUp() override {
+    ctx().step();
+    Layers empty;
+    ctx().replicate(empty);  // This frees the models of earlier tests.
+    start_counting();
+  }
 
   void TearDown() override {
     for (int device = 0; device < sim::kDevices; ++device) {
@@ -84,8 +89,8 @@ TEST_F(Placement, SavingAndRestoringAddNothingToTheDevice) {
   checkpoints.restore();
   ddplaunch::export_weights(twins.net, dir.path() / "net.safetensors");
   ddplaunch::load_weights(twins.alone, dir.path() / "net.safetensors");
-  EXPECT_EQ(added(&sim::Ledger::peak_bytes), 0);
-  EXPECT_EQ(added(&sim::Ledger::uploads), 4 * 5);  // Two modules, two moments, and the load.
+  EXPECT_LE(added(&sim::Ledger::peak_bytes), 4 * 8);  // The check for NaN takes 4 norms.
+  EXPECT_EQ(added(&sim::Ledger::uploads), 4 * 5);     // Two modules, two moments, and the load.
   EXPECT_TRUE(twins.net.out->weight.cpu().equal(weight));
   twins.expect_to_follow(five_wide);
 }
@@ -107,7 +112,7 @@ TEST_F(Placement, AStepMovesNoWeightsAndHoldsNothingBack) {
   EXPECT_EQ((device_counts() - before).host_waits, 0);
   EXPECT_EQ(added(&sim::Ledger::uploads), 0);
   EXPECT_EQ(added(&sim::Ledger::downloads), 0);
-  EXPECT_EQ(added(&sim::Ledger::bytes), 0);
+  EXPECT_LE(added(&sim::Ledger::bytes), 3 * 4);  // The check for NaN keeps the latest losses.
 }
 
 constexpr std::int64_t kBlockBytes = std::int64_t{2} * (256 * 256 + 256) * 4;
@@ -154,7 +159,7 @@ TEST_F(Placement, OfShardedBlocksOnlyTheShardIsPlacedSavedOrLoaded) {
   checkpoints.restore();
   ddplaunch::export_weights(net, dir.path() / "net.safetensors");
   ddplaunch::load_weights(net, dir.path() / "net.safetensors");
-  EXPECT_EQ(added(&sim::Ledger::peak_bytes), 0);
+  EXPECT_LE(added(&sim::Ledger::peak_bytes), 64 * 8);  // The check for NaN takes 64 norms.
 }
 
 class FourDevices : public Placement {};
@@ -284,6 +289,41 @@ TEST(Spread, AModelOverTwoDevicesGetsOneProcesssGradients) {
   twins.expect_to_follow(five_wide);
   for (int device = 0; device < sim::kDevices; ++device) {
     EXPECT_EQ(sim::ledger(device).has_context, device / 2 == ctx().rank()) << device;
+  }
+}
+
+// 16 equal blocks, whose activations are much larger than their weights.
+std::int64_t activation_peak(Mode mode, bool recomputes, DeviceCounts& counts) {
+  torch::nn::Sequential net;
+  for (int block = 0; block < 16; ++block) {
+    add_block(net, mode,
+              Nested(torch::nn::LayerNorm(std::vector{8L}), torch::nn::Linear(8, 32),
+                     torch::nn::GELU(), torch::nn::Linear(32, 8)));
+  }
+  ctx().replicate(net);
+  const torch::Tensor input = shared_randn({2048, 8});
+  at::accelerator::resetPeakStats(ctx().device().index());
+  const std::int64_t before = sim::ledger(ctx().device().index()).bytes;
+  const DeviceCounts earlier = device_counts();
+  torch::Tensor x = input;
+  for (auto& block : *net) {
+    const auto residual = [&](const torch::Tensor& y) { return y + block.forward(y); };
+    x = recomputes ? ddplaunch::recompute(residual, x) : residual(x);
+  }
+  ctx().backward(x.sum());
+  counts = device_counts() - earlier;
+  return sim::ledger(ctx().device().index()).peak_bytes - before;
+}
+
+TEST_F(FourDevices, RecomputeKeepsUnderAQuarterOfTheActivationsAndGathersNoMore) {
+  for (const Mode mode : {Mode::kWhole, Mode::kSharded}) {
+    DeviceCounts plain;
+    DeviceCounts recomputed;
+    const auto usual = static_cast<double>(activation_peak(mode, false, plain));
+    const double part = static_cast<double>(activation_peak(mode, true, recomputed)) / usual;
+    std::cout << "with recompute, activations peak at " << part << " of the usual\n";
+    EXPECT_LT(part, 0.25);
+    EXPECT_EQ(recomputed.collective_bytes, plain.collective_bytes);
   }
 }
 

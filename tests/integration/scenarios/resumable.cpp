@@ -2,6 +2,8 @@
 
 #include <unistd.h>
 
+#include <torch/csrc/autograd/utils/lambda_post_hook.h>
+
 #include <csignal>
 #include <iostream>
 
@@ -105,8 +107,13 @@ SCENARIO(resumable) {
       const auto output = net->forward(
           batch.data + 0.1 * torch::randn({6}, ctx.shared_generator()).to(ctx.device()));
       if (is_last(ctx) && ctx.steps() + 1 == wishes.number("signal_in")) {
-        output.register_hook(
-            [&](const torch::Tensor& /*gradient*/) { std::raise(wishes.number("signal")); });
+        // A hook on a tensor would change how this step rounds.
+        torch::autograd::impl::grad_accumulator(net->parameters().back())
+            ->add_post_hook(std::make_unique<torch::autograd::utils::LambdaPostHook>(
+                [number = wishes.number("signal")](const auto& outputs, const auto&) mutable {
+                  std::raise(std::exchange(number, 0));
+                  return outputs;
+                }));
       }
       const auto loss = torch::cross_entropy_loss(output, batch.target % 3);
       ctx.backward(loss, {.weight = batch.data.size(0)});

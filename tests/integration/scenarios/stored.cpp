@@ -30,6 +30,7 @@ SCENARIO(pass_weights_on) {
   ctx.replicate(net);
   ddplaunch::load_weights(net, ctx.args().at(1), {.prefix = ctx.args().at(3)});
   ddplaunch::export_weights(net, ctx.args().at(2));
+  ddplaunch::export_weights(net, ctx.args().at(2) + ".once", {.tied_once = true});
   return 0;
 }
 

@@ -31,7 +31,7 @@ TEST(JoinedShards, ThatDoNotFitAreRefused) {
         "2y3/3/w", "", "2x99999999999999999999/3/w"}) {
     StoredTensors tensors{{"ddplaunch/piece/2x3/0/w", counting_from(0, 3)},
                           {std::string("ddplaunch/piece/") + second, counting_from(3, 3)}};
-    EXPECT_THAT(error_from([&] { join_shards(tensors); }), testing::HasSubstr("piece")) << second;
+    EXPECT_THAT(error_from([&] { join_shards(tensors); }), testing::HasSubstr("shard")) << second;
   }
   StoredTensors twice{{"ddplaunch/piece/3/0/w", counting_from(0, 3)}, {"w", counting_from(0, 3)}};
   EXPECT_THAT(error_from([&] { join_shards(twice); }), testing::HasSubstr("do not make up"));
