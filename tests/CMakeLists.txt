@@ -36,5 +36,5 @@ add_custom_target(quick_tests DEPENDS programs unit_tests runtime_tests on_every
 add_custom_target(libtorch_tests DEPENDS programs on_every_rank scenarios job_tests rig_launcher
   fake_nvml sim_devices)
 if(DDPLAUNCH_WITH_CUDA)
-  add_dependencies(libtorch_tests fake_cuda)
+  add_dependencies(libtorch_tests fake_cuda workloads)
 endif()

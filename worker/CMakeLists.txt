@@ -29,9 +29,10 @@ target_include_directories(ddplaunch_plain SYSTEM PUBLIC ${TORCH_INCLUDE_DIRS})
 target_link_libraries(ddplaunch_plain PUBLIC ddplaunch_proto PRIVATE Boost::json c10 ${CMAKE_DL_LIBS})
 
 if(DDPLAUNCH_WITH_CUDA)
-  set(cuda_sources comm/nccl.cpp compat/empty_attention.cpp device/cuda_facts.cpp)
+  set(cuda_sources comm/nccl.cpp compat/empty_attention.cpp device/cuda_facts.cpp
+    device/cuda_graph.cpp)
 else()
-  set(cuda_sources comm/nccl_absent.cpp device/cuda_facts_absent.cpp)
+  set(cuda_sources comm/nccl_absent.cpp device/cuda_facts_absent.cpp device/cuda_graph_absent.cpp)
 endif()
 
 add_library(ddplaunch_runtime OBJECT
@@ -41,6 +42,9 @@ add_library(ddplaunch_runtime OBJECT
   autograd/gradient_hooks.cpp
   autograd/graph.cpp
   autograd/recomputation.cpp
+  capture/recording.cpp
+  capture/replay_check.cpp
+  capture/trace.cpp
   check/collective_checks.cpp
   check/self_check.cpp
   check/training_check.cpp
@@ -67,6 +71,8 @@ add_library(ddplaunch_runtime OBJECT
   data/sources.cpp
   data/upload.cpp
   device/device.cpp
+  device/graph.cpp
+  device/transfers.cpp
   formats/safetensors_file.cpp
   formats/shards.cpp
   formats/stored_tensor.cpp
@@ -85,15 +91,21 @@ add_library(ddplaunch_runtime OBJECT
   optim/elementwise.cpp
   optim/sgd.cpp
   optim/step.cpp
+  optim/zero.cpp
+  parallel/backward.cpp
   parallel/buffer_sync.cpp
   parallel/clip.cpp
+  parallel/corrections.cpp
   parallel/data_parallel.cpp
   parallel/finite_check.cpp
+  parallel/handshake.cpp
   parallel/health.cpp
+  parallel/loss_scale.cpp
   parallel/parameter.cpp
   parallel/random_streams.cpp
   parallel/reducer.cpp
   parallel/replica.cpp
+  parallel/static_graph.cpp
   parallel/step_skipper.cpp
   runtime/checkpoints.cpp
   runtime/closing.cpp
@@ -101,6 +113,7 @@ add_library(ddplaunch_runtime OBJECT
   runtime/precision.cpp
   runtime/sharded_module.cpp
   runtime/step_controller.cpp
+  runtime/step_graph.cpp
   runtime/sync_batch_norm.cpp
   runtime/tuning.cpp
   status/launcher_link.cpp
@@ -117,7 +130,7 @@ if(DDPLAUNCH_WITH_CUDA)
 endif()
 # Even precompiled, LibTorch's headers cost each compilation 5 seconds, so files go in batches.
 set_target_properties(ddplaunch_runtime PROPERTIES UNITY_BUILD ON)
-ddplaunch_batch_size(ddplaunch_runtime 13)
+ddplaunch_batch_size(ddplaunch_runtime 16)
 target_precompile_headers(ddplaunch_runtime PRIVATE
   <ATen/ATen.h>
   <torch/csrc/autograd/function.h>

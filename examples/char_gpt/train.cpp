@@ -26,6 +26,7 @@ struct Flags {
   double learning_rate = 5e-3;
   std::int64_t sample_length = 400;
   bool split = false;
+  bool graph = false;
   torch::Dtype dtype = torch::kFloat;
 };
 
@@ -43,6 +44,8 @@ void declare(CLI::App& app, Flags& flags) {
   app.add_flag("--split", flags.split, "Divide gradients and optimizer state among the ranks");
   app.add_flag("--shard", flags.shape.is_sharded, "Divide the blocks' weights too");
   app.add_flag("--recompute", flags.shape.recomputes, "Keep no activations within the blocks");
+  app.add_flag("--graph", flags.graph, "On GPUs, replay each step as a CUDA graph")
+      ->excludes("--recompute");
   app.add_flag_callback("--bfloat16", [&] { flags.dtype = torch::kBFloat16; }, "Mixed precision");
 }
 
@@ -93,21 +96,30 @@ int train(ddplaunch::Context& ctx) {
       ctx.loader(passages.narrow(1, 0, context), passages.narrow(1, 1, context),
                  {.global_batch_size = flags.batch, .shuffle = true, .dummy_batches = true});
   Gpt gpt(ctx, flags.shape);
-  ctx.replicate(gpt, {.split = flags.split ? ddplaunch::Split::kState : ddplaunch::Split::kNone});
+  ctx.replicate(gpt, {.split = flags.split ? ddplaunch::Split::kState : ddplaunch::Split::kNone,
+                      .static_graph = true,
+                      .gather_16_bit = true});
   ddplaunch::AdamW optimizer(gpt->parameters(), torch::optim::AdamWOptions(flags.learning_rate));
+
+  const auto learn = [&](const torch::Tensor& text, const torch::Tensor& next) {
+    optimizer.zero_grad();
+    const auto casts = ctx.autocast(flags.dtype);
+    const auto loss = torch::cross_entropy_loss(gpt(text).flatten(0, 1), next.flatten());
+    ctx.backward(loss, {.weight = loader.slice_size() * context});
+    ctx.clip_and_step(optimizer, 1.0);
+    ctx.log("loss", loss, loader.slice_size());
+  };
+  auto replay = ctx.capture(learn);
 
   ctx.expect_steps(flags.steps);
   while (ctx.steps() < flags.steps) {
     for (auto& batch : loader) {
       optimizer.param_groups()[0].options().set_lr(learning_rate_at(ctx.steps(), flags));
-      optimizer.zero_grad();
-      const auto casts = ctx.autocast(flags.dtype);
-      const auto loss =
-          torch::cross_entropy_loss(gpt(batch.data).flatten(0, 1), batch.target.flatten());
-      ctx.backward(loss, {.weight = loader.slice_size() * context});
-      ctx.clip_grad_norm(gpt->parameters(), 1.0);
-      optimizer.step();
-      ctx.log("loss", loss, loader.slice_size());
+      if (flags.graph) {
+        replay(batch.data, batch.target);
+      } else {
+        learn(batch.data, batch.target);
+      }
       ctx.step();
       if (ctx.steps() == flags.steps) break;
     }

@@ -11,7 +11,7 @@ from checkpoints import measure_checkpoints
 from contenders import WORKLOADS, Contenders, alternate
 from launchers import measure_launchers
 from nodes import measure_nodes
-from scaling import measure_all_reduce, measure_crowding, measure_size
+from scaling import measure_all_reduce, measure_busy_host, measure_crowding, measure_size
 from steps import measure_steps
 from watching import measure_watching
 
@@ -58,6 +58,7 @@ def name_gpus() -> list[str]:
 MEASURES = {
     "all_reduce": measure_all_reduce,
     "crowding": measure_crowding,
+    "busy": measure_busy_host,
     "size": measure_size,
     "start": measure_start,
     "loader": measure_loader,

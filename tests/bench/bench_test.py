@@ -8,7 +8,7 @@ import torch
 from contenders import Result
 from peak_flops import share_of_peak
 from peer_models import WORKLOADS, flops_per_item
-from steps import Race, print_races
+from steps import Race, print_goals, print_races
 
 
 def result(step_ms: float, losses: tuple[float, ...] = (2, 1)) -> list[Result]:
@@ -47,6 +47,24 @@ class Benchmark(unittest.TestCase):
             "gpt2 | 4.3% |",
         ):
             self.assertIn(row, tables.getvalue())
+
+    def test_goals_are_judged_where_both_sides_have_run(self) -> None:
+        on_gpu = Race({"graph": result(10), "tuned": result(31), "reduce-overhead": result(10.5)})
+        on_cpu = Race({"split": result(13), "floor": result(10), "sharded": result(1)})
+        with redirect_stdout(io.StringIO()) as tables:
+            print_goals({"mlp": on_gpu}, "cuda", ranks=1)
+            print_goals({"mlp": on_gpu}, "cuda", ranks=2)
+            print_goals({"mlp": on_cpu, "gpt2": on_cpu}, "cpu", ranks=2)
+            print_goals({"gpt2": Race({**on_cpu.results, "fsdp2": result(2)})}, "cpu", ranks=2)
+        self.assertEqual(
+            [line for line in tables.getvalue().splitlines() if ": " in line],
+            [
+                "| mlp, Graph | 3.10x tuned | 3x: met |",
+                "| mlp, Graph | 1.05x reduce-overhead | 1.1x: MISSED |",
+                "| mlp, ZeRO-2 | 1.30 floors | 1.2 floors: MISSED |",
+                "| gpt2, FSDP | 2.00x fsdp2, in 1.00 of its memory | 1.5x in less memory: MISSED |",
+            ],
+        )
 
     def test_losses_must_move_and_agree(self) -> None:
         for ours, peer in [((2, 1.1), (2, 1)), ((2, float("nan")), (2, 1)), ((2, 2), (2, 2))]:

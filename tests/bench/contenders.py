@@ -16,7 +16,7 @@ T = TypeVar("T")
 WORKLOADS = ("mlp", "wide", "transformer", "conv", "gpt2", "resnet50")
 MIXED_PRECISION_WORKLOADS = ("gpt2", "resnet50")
 # The table's names for our modes, and workloads.so's.
-OWN_MODES = {"whole": "default", "split": "split", "sharded": "sharded"}
+OWN_MODES = {"whole": "default", "split": "split", "sharded": "sharded", "graph": "graph"}
 PEER_MODES = ("default", "tuned", "zero", "fsdp2", "compile", "reduce-overhead")
 DEADLINE_SECONDS = 900
 TORCHRUN = (sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1")

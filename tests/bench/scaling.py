@@ -1,7 +1,9 @@
-"""How the cost grows: with a tensor's size, with the ranks, and with the model."""
+"""How the cost grows: with a tensor's size, the ranks, other processes and the model."""
 
 import os
 import statistics
+import subprocess
+import sys
 from dataclasses import replace
 from functools import partial
 
@@ -46,6 +48,21 @@ def measure_crowding(contenders: Contenders, rounds: int) -> None:
                 f"{least:.2f}x {'met' if least >= 1 else 'MISSED'}",
             )
     os.sched_setaffinity(0, allowed)
+
+
+def measure_busy_host(contenders: Contenders, rounds: int) -> None:
+    """One other process computes all the time, on whichever core the system gives it."""
+    names = ["whole", "split", "tuned", "zero"]
+    print_head("On a busy host", "DDP, ms", "ZeRO-2", "Peer tuned or zero", "ZeRO-2, times as fast")
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as competitor:
+        try:
+            for workload in CROWDED_STEPS:
+                one = race(contenders, [workload], names, rounds)
+                best = one.best_peer()
+                times = (f"{one.ms(name):.3g}" for name in ("whole", "split", best))
+                print_row(workload, *times, one.ratio_with_range("split", best))
+        finally:
+            competitor.kill()
 
 
 def measure_size(contenders: Contenders, rounds: int) -> None:

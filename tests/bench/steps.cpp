@@ -6,6 +6,7 @@
 
 #include "tests/bench/figures.h"
 #include "tests/bench/models.h"
+#include "tests/support/device_counts.h"
 
 namespace {
 
@@ -22,9 +23,11 @@ Workload placed_workload(ddplaunch::Context& ctx, const StepOptions& options) {
   if (options.mode == "floor") {
     workload.model->to(ctx.device());
   } else {
-    const bool splits = options.mode != "default";
+    const bool splits = options.mode == "split" || options.mode == "sharded";
     ctx.replicate(workload.model,
-                  {.split = splits ? ddplaunch::Split::kState : ddplaunch::Split::kNone});
+                  {.split = splits ? ddplaunch::Split::kState : ddplaunch::Split::kNone,
+                   .static_graph = true,
+                   .gather_16_bit = true});
   }
   return workload;
 }
@@ -34,6 +37,7 @@ class Trainer {
   Trainer(ddplaunch::Context& ctx, const StepOptions& options)
       : ctx_(ctx),
         is_floor_(options.mode == "floor"),
+        is_captured_(options.mode == "graph"),
         float32_(options.float32),
         logs_(options.logs),
         workload_(placed_workload(ctx, options)),
@@ -51,21 +55,36 @@ class Trainer {
 
   // Returns the last micro-batch's loss, without waiting for it.
   torch::Tensor step() {
+    if (is_floor_) return compute_gradients();
+    torch::Tensor loss = is_captured_ ? captured_() : work();
+    ctx_.step();
+    return loss;
+  }
+
+  torch::Tensor compute_gradients() {
     optimizer_.zero_grad();
     torch::Tensor loss;
     for (const auto& batch : batches_) {
       loss = forward(batch);
       is_floor_ ? loss.backward() : ctx_.backward(loss, {.sync = &batch == &batches_.back()});
     }
-    if (is_floor_) return loss.detach();
-    if (workload_.mixed_precision) ctx_.clip_grad_norm(parameters_, 1.0);
-    optimizer_.step();
-    if (logs_) ctx_.log("loss", loss);
-    ctx_.step();
     return loss.detach();
   }
 
+  void update() {
+    workload_.mixed_precision ? ctx_.clip_and_step(optimizer_, 1.0) : optimizer_.step();
+  }
+
  private:
+  using Work = std::function<torch::Tensor()>;
+
+  torch::Tensor work() {
+    torch::Tensor loss = compute_gradients();
+    update();
+    if (logs_) ctx_.log("loss", loss);
+    return loss;
+  }
+
   torch::Tensor forward(const torch::data::Example<>& batch) {
     const auto casts =
         ctx_.autocast(workload_.mixed_precision && !float32_ ? torch::kBFloat16 : torch::kFloat);
@@ -74,12 +93,14 @@ class Trainer {
 
   ddplaunch::Context& ctx_;
   bool is_floor_;
+  bool is_captured_;
   bool float32_;
   bool logs_;
   Workload workload_;
   std::vector<torch::Tensor> parameters_;
   ddplaunch::AdamW optimizer_;
   std::vector<torch::data::Example<>> batches_;
+  ddplaunch::CapturedStep<Work> captured_ = ctx_.capture(Work([this] { return work(); }));
 };
 
 double peak_device_mib(torch::Device device) {
@@ -110,6 +131,24 @@ StepResult time_steps(ddplaunch::Context& ctx, const StepOptions& options) {
     for (const torch::Tensor& loss : on_device) losses.push_back(loss.item<double>());
   }
   return {median_after_warm_up(step_ms), ctx.world_size() * trainer.items(), losses};
+}
+
+void count_step(ddplaunch::Context& ctx, const StepOptions& options) {
+  at::globalContext().setSDPUseCuDNN(false);  // The stand-in has no cuDNN.
+  Trainer trainer(ctx, options);
+  trainer.step();
+  const DeviceCounts start = device_counts();
+  trainer.compute_gradients();
+  const DeviceCounts before_update = device_counts();
+  trainer.update();
+  const DeviceCounts update = device_counts() - before_update;
+  ctx.step();
+  const DeviceCounts all = device_counts() - start;
+  if (!ctx.is_main()) return;
+  fmt::print(
+      R"({{"host_waits": {}, "launches": {}, "launches_in_update": {}, "collective_bytes": {}}})"
+      "\n",
+      all.host_waits, all.launches, update.launches, all.collective_bytes);
 }
 
 void print_result(ddplaunch::Context& ctx, const StepResult& result) {

@@ -27,6 +27,8 @@ struct StepResult {
 };
 
 StepResult time_steps(ddplaunch::Context& ctx, const StepOptions& options);
+// For the stand-in for CUDA. Rank 0 prints what one step has asked of its device.
+void count_step(ddplaunch::Context& ctx, const StepOptions& options);
 // Collective. Adds the ranks' peak memory.
 void print_result(ddplaunch::Context& ctx, const StepResult& result);
 void await_device(const ddplaunch::Context& ctx);

@@ -17,11 +17,10 @@ from contenders import (
     print_row,
     require_same_losses,
 )
+from goals import GOALS
 from peak_flops import share_of_peak
 
-TITLES = {"whole": "DDP", "split": "ZeRO-2", "sharded": "FSDP", "floor": "Floor"}
-# How many times as fast as the peer's best mode a step with ZeRO-2 is meant to be.
-GOALS = {"mlp": 2.5, "wide": 1.5, "transformer": 1.25, "conv": 1.05}
+TITLES = {"whole": "DDP", "split": "ZeRO-2", "sharded": "FSDP", "graph": "Graph", "floor": "Floor"}
 
 
 @dataclass(frozen=True)
@@ -74,7 +73,7 @@ def race(
 
 def modes_on(device: str) -> list[str]:
     """The closest rivals are neighbours, as the machine's speed drifts."""
-    graphs = ["reduce-overhead"] if device == "cuda" else []
+    graphs = ["reduce-overhead", "graph"] if device == "cuda" else []
     ours = ["sharded", "floor", "whole", "split"]
     return ["fsdp2", *ours, "compile", *graphs, "tuned", "zero", "default"]
 
@@ -116,6 +115,20 @@ def print_races(races: Mapping[str, Race], ranks: int, gpu: str | None) -> None:
             best = one.best_peer()
             leads = [one.ratio_with_range(mode, best) for mode in ("whole", "split")]
             print_row(name, best, *leads, one.ratio_with_range("sharded", "fsdp2"))
+    print_goals(races, "cuda" if gpu else "cpu", ranks)
+
+
+def print_goals(races: Mapping[str, Race], device: str, ranks: int) -> None:
+    rows = []
+    for goal in GOALS.get((device, ranks), ()):
+        one = races.get(goal.workload, Race({}))
+        ms, mib = ({mode: read(mode) for mode in one.results} for read in (one.ms, one.mib))
+        if judged := goal.judge(ms, mib):
+            rows.append((f"{goal.workload}, {TITLES[goal.own]}", *judged))
+    if rows:
+        print_head("Goals", "Measured", "Goal")
+    for row in rows:
+        print_row(*row)
 
 
 def measure_steps(
@@ -124,11 +137,6 @@ def measure_steps(
     modes = modes_on(contenders.device)
     races = {workload: race(contenders, [workload], modes, rounds) for workload in workloads}
     print_races(races, contenders.ranks, gpu)
-    print_head("Checks", "Largest loss gap", "ZeRO-2, in floors", "ZeRO-2's goal")
+    print_head("Checks", "Largest loss gap")
     for name, one in races.items():
-        print_row(
-            name,
-            f"{one.loss_gap(loss_tolerance(name, contenders.device)):.0e}",
-            f"{one.ms('split') / one.ms('floor'):.2f}",
-            contenders.verdict(GOALS[name], one.lead("split")) if name in GOALS else "none",
-        )
+        print_row(name, f"{one.loss_gap(loss_tolerance(name, contenders.device)):.0e}")

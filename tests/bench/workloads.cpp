@@ -71,13 +71,14 @@ int train(ddplaunch::Context& ctx) {
   std::size_t samples = 0;
   std::string directory;
   int megabytes = 100;
+  bool counts = false;
   CLI::App app("Times a training step.", "workloads.so");
   app.add_option("workload", steps.workload)
       ->required()
       ->check(CLI::IsMember({"mlp", "conv", "wide", "transformer", "gpt2", "resnet50", "loader",
                              "restart", "save", "restore", "all_reduce"}));
   app.add_option("--mode", steps.mode, "floor is forward and backward alone")
-      ->check(CLI::IsMember({"default", "split", "sharded", "floor"}));
+      ->check(CLI::IsMember({"default", "split", "sharded", "graph", "floor"}));
   app.add_option("--times", steps.times, "As large, in layers, for wide and transformer");
   app.add_flag("--full-size", steps.full_size, "For gpt2 and resnet50. The default on GPUs");
   app.add_flag("--float32", steps.float32, "No autocast in any workload");
@@ -87,6 +88,8 @@ int train(ddplaunch::Context& ctx) {
   app.add_option("--samples", samples, "For the loader");
   app.add_option("--directory", directory, "For checkpoints");
   app.add_option("--megabytes", megabytes, "Of the model to restore");
+  app.add_flag("--count", counts,
+               "On the stand-in for CUDA: count a step's calls, and time nothing");
   app.add_option("--lr", steps.learning_rate);
   app.add_flag("--log", steps.logs, "Log the loss at each step");
   if (const auto code = parse_flags(ctx, app)) return *code;
@@ -98,6 +101,8 @@ int train(ddplaunch::Context& ctx) {
   if (name == "loader") {
     read_two_epochs(ctx, samples);
     print_result(ctx, {});
+  } else if (counts) {
+    count_step(ctx, steps);
   } else {
     print_result(ctx, time_steps(ctx, steps));
   }

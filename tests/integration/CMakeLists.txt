@@ -70,6 +70,7 @@ endfunction()
 # Tests that run inside a job.
 ddplaunch_add_trainer(on_every_rank
   on_every_rank/batches_test.cpp
+  on_every_rank/captured_test.cpp
   on_every_rank/checkpoints_test.cpp
   on_every_rank/collectives_test.cpp
   on_every_rank/context_test.cpp
@@ -81,6 +82,7 @@ ddplaunch_add_trainer(on_every_rank
   on_every_rank/models_test.cpp
   on_every_rank/modes_test.cpp
   on_every_rank/non_finite_test.cpp
+  on_every_rank/on_device_test.cpp
   on_every_rank/optimizers_test.cpp
   on_every_rank/placement_test.cpp
   on_every_rank/precision_test.cpp
@@ -93,7 +95,7 @@ ddplaunch_add_trainer(on_every_rank
   on_every_rank/stored_shards_test.cpp
   on_every_rank/sync_batch_norm_test.cpp
   on_every_rank/weights_test.cpp)
-ddplaunch_batch_size(on_every_rank 12)
+ddplaunch_batch_size(on_every_rank 13)
 target_link_libraries(on_every_rank PRIVATE GTest::gmock)
 target_compile_definitions(on_every_rank PRIVATE DDPLAUNCH_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 
@@ -126,7 +128,7 @@ run_on_ranks(Precision gloo 2)
 run_on_ranks(Sequences shm 1 3)
 run_on_ranks(SyncBatchNorm shm 1 3)
 run_on_ranks(SyncBatchNorm gloo 4)
-foreach(suite Batches Losses NonFinite Recompute State)
+foreach(suite Batches Captured Losses NonFinite OnDevice Recompute State)
   run_on_ranks(${suite} shm 1 3)
   run_on_ranks(${suite} gloo 2)
 endforeach()
@@ -140,12 +142,14 @@ endfunction()
 label_runs(quick Checkpoints.shm.1 Collectives.shm.2 Context.shm.3 Modes.shm.2 Gradients.shm.2
   Gradients.gloo.2 Graphs.shm.2 Loader.shm.2 Models.shm.2 Optimizers.shm.1 Precision.shm.3
   Scatter.shm.3 Sequences.shm.3 Sharded.shm.3 SyncBatchNorm.shm.3 Weights.shm.1
-  Batches.shm.3 Losses.shm.3 NonFinite.shm.3 RandomLoops.shm.3 Recompute.shm.3 State.shm.3)
+  Batches.shm.3 Losses.shm.3 NonFinite.shm.3 RandomLoops.shm.3 Recompute.shm.3 State.shm.3
+  Captured.shm.3 OnDevice.shm.3)
 # These lean on LibTorch's arithmetic and on its private interfaces, which differ by version.
 label_runs(libtorch Modes.shm.3 Modes.gloo.2 Gradients.shm.1 Gradients.shm.2 Gradients.shm.3
   Gradients.gloo.1 Gradients.gloo.2 Gradients.gloo.3 Optimizers.shm.1 Precision.gloo.2
   Sequences.shm.3 Sharded.shm.3 Sharded.gloo.3 SyncBatchNorm.shm.3 Weights.shm.1
-  Batches.shm.3 Losses.shm.3 RandomLoops.shm.3 Recompute.shm.3 State.shm.3)
+  Batches.shm.3 Losses.shm.3 RandomLoops.shm.3 Recompute.shm.3 State.shm.3
+  Captured.shm.3 OnDevice.shm.3)
 
 # The simulator has no sparse tensors.
 set(sparse_tests *Sparse*:Models.TiedWeights:Graphs.EachRankMayUseOtherParameters)
@@ -157,11 +161,12 @@ function(run_on_simulated_devices suite devices)
     "RIG_DEVICES=libsim_devices.so;LD_LIBRARY_PATH=$<TARGET_FILE_DIR:sim_devices>")
 endfunction()
 foreach(suite Placement Checkpoints Collectives Context Gradients Graphs Loader Models Scatter Weights
-    Modes Sharded SyncBatchNorm Batches Losses NonFinite RandomLoops Recompute State)
+    Modes Sharded SyncBatchNorm Batches Losses NonFinite RandomLoops Recompute State Captured OnDevice)
   run_on_simulated_devices(${suite} 0-2)
 endforeach()
 run_on_simulated_devices(Spread 0,2)
-set_property(TEST Gradients.simulated.0-2 Weights.simulated.0-2 APPEND PROPERTY LABELS libtorch)
+set_property(TEST Gradients.simulated.0-2 OnDevice.simulated.0-2 Weights.simulated.0-2
+  APPEND PROPERTY LABELS libtorch)
 run_on_simulated_devices(FourDevices 0-3)
 
 function(add_gpu_test name gpus_needed)

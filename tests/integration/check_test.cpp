@@ -93,7 +93,7 @@ TEST(SimulatedCheck, PassesOnEveryDevice) {
 void expect_finding(const std::string& fault, int code, const char* check, const char* words) {
   const auto result =
       Rig::simulated()
-          .with({{"SIM_FAULT", "1 " + fault}})
+          .with({{"SIM_FAULT", "1 " + fault}, {"SIM_UNFUSED", "1"}})
           .launch({"check", "--nproc", "3", "--json", "--time-limit", code == 124 ? "15s" : "2m"});
   expect_refusal(result, code, {std::string("check '") + check + "'", "rank 1 ", words});
   EXPECT_EQ(json_in(result).at_pointer("/failure/rank"), 1) << fault;

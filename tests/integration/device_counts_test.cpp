@@ -2,9 +2,13 @@
 
 #include <fmt/format.h>
 #include <gmock/gmock.h>
+#include <sys/stat.h>
+
+#include <boost/json/parse.hpp>
 
 #include "tests/integration/scenario_job.h"
 #include "tests/support/rig.h"
+#include "tests/support/scratch_dir.h"
 
 namespace {
 
@@ -43,9 +47,102 @@ void expect_cost_of_each_step(const Rig& rig) {
                         "1 waits, 0 pageable, 2048 bytes");
 }
 
-// Accumulation compares weights, which the stand-in cannot do.
-TEST(SimulatedCounts, AnAccumulatedStep) {
-  expect_cost_of_a_step(Rig::simulated(), {"accumulate"}, "2 waits, 0 pageable, 2048 bytes");
+Rig stand_in_for_training() { return Rig::stand_in().with({{"FAKE_CUDA_PLAUSIBLE", "1"}}); }
+
+JobResult count_a_step(const Rig& rig, std::vector<std::string> wishes) {
+  wishes.insert(wishes.begin(), {"print_counts_of_a_step", "accumulate", "log", "check_drift"});
+  JobResult result = rig.launch(scenario(2, wishes, {"--log-every", "1000"}));
+  EXPECT_EQ(result.code, 0) << result.output;
+  return result;
+}
+
+// Those steps include a check for drift.
+void expect_no_waits(const Rig& rig, const char* how) {
+  for (const auto& [mode, update] :
+       {std::pair("whole", "scale"), {"split", "clip_on_device"}, {"sharded", "scale"}}) {
+    const auto result = count_a_step(rig, {mode, update, how});
+    EXPECT_EQ(count_of(result.output, ": 0 waits, 0 pageable"), 4) << mode << result.output;
+    EXPECT_EQ(count_of(result.output, "warning"), 0) << result.output;
+  }
+}
+
+TEST(SimulatedCounts, NoWaitInAnyMode) { expect_no_waits(Rig::simulated(), "eager"); }
+TEST(StandIn, NoWaitInAnyMode) { expect_no_waits(stand_in_for_training(), "static"); }
+TEST(StandIn, NoWaitInAReplay) { expect_no_waits(stand_in_for_training(), "capture"); }
+
+TEST(StandIn, AReplayHasTheCollectivesAndItsGraphEndsBeforeNccl) {
+  const auto result = count_a_step(stand_in_for_training(), {"split", "capture"});
+  EXPECT_THAT(result.output,
+              testing::ContainsRegex("rank 1: 0 waits, 0 pageable, 2048 bytes, .{1,2} la"));
+  EXPECT_LT(result.output.find("rank 1 a graph is destroyed"),
+            result.output.find("rank 1 nccl destroy"));
+  EXPECT_EQ(count_of(result.output, "context on GPU"), 2) << result.output;
+}
+
+TEST(SimulatedReplay, ThatDiffersFromAnEagerStepIsGivenUp) {
+  const auto result = count_a_step(Rig::simulated().with({{"SIM_FAULT", "replay"}}), {"capture"});
+  EXPECT_THAT(result.output,
+              testing::HasSubstr("has differed from an eager step in the parameters"));
+}
+
+TEST(SimulatedRequests, AreServedOnceAndSoonByStaticGraphsAndReplays) {
+  for (const char* how : {"static", "capture"}) {
+    const ScratchDir dir;
+    const auto result =
+        Rig::simulated().launch(scenario(2, {"ask_to_save_and_to_stop", dir.path(), how}));
+    EXPECT_EQ(result.code, 75) << result.output;
+    EXPECT_EQ(count_of(result.output, "ddplaunch: saved "), 2) << result.output;
+    EXPECT_THAT(result.output, testing::ContainsRegex("step-0000000[5-7].*step-0000001[5-7]"));
+  }
+}
+
+TEST(SimulatedStaticGraph, NamesARankThatDeparts) {
+  for (const auto& [how, what] :
+       {std::pair("unused", "parameter 'bias'"), {"hook", "has a hook"}}) {
+    const auto result = Rig::simulated().launch(scenario(2, {"depart_from_a_static_graph", how}));
+    EXPECT_THAT(result.output,
+                testing::ContainsRegex(std::string("root cause: rank 1 .*not static.*") + what));
+  }
+}
+
+TEST(StandIn, AStaticBackwardWaitsForNoOtherHost) {
+  const ScratchDir dir;
+  ASSERT_EQ(mkfifo((dir.path() / "fifo").c_str(), 0600), 0);
+  const auto result = stand_in_for_training().launch(
+      scenario(2, {"a_static_backward_waits_for_no_host", dir.path() / "fifo", "static"},
+               {"--log-every", "1000", "--hang-timeout", "30s"}));
+  EXPECT_EQ(result.code, 0) << result.output;
+}
+
+TEST(StandIn, ASaveQueuesItsCopiesAndGetsTheRightBytes) {
+  for (const char* slow : {"copies", "compute"}) {
+    const ScratchDir dir;
+    const auto result = Rig::stand_in()
+                            .with({{"FAKE_CUDA_SLOW", slow}})
+                            .launch(scenario(1, {"print_counts_of_a_save", dir.path()}));
+    EXPECT_EQ(result.code, 0) << result.output;
+    EXPECT_THAT(result.output, testing::HasSubstr("a save: 2 waits, 0 pageable"));
+  }
+}
+
+// FSDP2 sends 2 + 2 + 4 bytes for each value of a block in each micro-batch, and 2 + 4 for the
+// rest.
+TEST(StandIn, CountsAStepOfGpt2) {
+  constexpr std::int64_t kInBlocks = 85'054'464;
+  constexpr std::int64_t kOutside = 39'421'440;
+  for (const std::string mode : {"default", "split", "sharded"}) {
+    const auto result = stand_in_for_training().launch({"--nproc", "2", "--log-every", "1000",
+                                                        built("tests/workloads.so"), "gpt2",
+                                                        "--mode", mode, "--batch", "1", "--count"});
+    ASSERT_EQ(result.code, 0) << result.output;
+    const std::size_t start = result.output.find("{\"host_waits");
+    const auto counts =
+        boost::json::parse(result.output.substr(start, result.output.find('}', start) + 1 - start));
+    std::cout << mode << ": " << counts << '\n';
+    EXPECT_EQ(counts.at("host_waits"), 0);
+    EXPECT_LE(counts.at("launches_in_update").as_int64(), 20);
+    EXPECT_LE(counts.at("collective_bytes").as_int64(), 4 * (8 * kInBlocks + 6 * kOutside));
+  }
 }
 
 TEST(SimulatedCounts, SingleCalls) { expect_single_calls_are_counted(Rig::simulated()); }

@@ -41,6 +41,7 @@ TEST(Released, TheBitsOnSimulatedDevices) {
   const ScratchDir folder;
   expect_bits(Rig::simulated()
                   .with(kSameArithmetic)
+                  .with({{"SIM_UNFUSED", "1"}})  // As the simulator was for the recording.
                   .launch({"--devices", "0-2", "--backend", "gloo", built("tests/trainer_0_3.so"),
                            folder.path()}),
               "simulated-3");

@@ -6,11 +6,13 @@ import re
 import struct
 from functools import partial
 
-from jobs import Figures, Jobs, Suite, require
+from jobs import Figures, Jobs, Suite, require, require_replays
 from target import Target
 
 # The suites of on_every_rank, with the least proven first. Modes is last as it is the longest.
 RANK_SUITES = (
+    "Captured",
+    "OnDevice",
     "Recompute",
     "Losses",
     "NonFinite",
@@ -73,6 +75,7 @@ def char_gpt(target: Target, ranks: int, flags: list[str], jobs: Jobs) -> Figure
     shape = ["--context", "64", "--width", "128", "--layers", "1", "--batch", str(batch)]
     trainer = [str(target.kit / "examples/char_gpt.so"), "text", "--steps", "80", "--sample", "20"]
     output = target.launch(jobs, ranks, "--log-every", "10", *trainer, *shape, *flags)
+    require_replays(output)
     return require_falling_loss(output)
 
 
@@ -152,6 +155,7 @@ def stage_one(target: Target) -> list[Suite]:
         *rank_suites(target, 1),
         Suite("example.minimal", 30, partial(minimal, target, 1)),
         Suite("example.char_gpt", 45, partial(char_gpt, target, 1, ["--bfloat16"])),
+        Suite("example.graph", 45, partial(char_gpt, target, 1, ["--bfloat16", "--graph"])),
         Suite("example.fashion_mnist", 60, partial(fashion_mnist, target)),
         example("starter", "accuracy", 0.9),
         example("gan", "clusters found:", 5),
@@ -171,6 +175,7 @@ def stage_two(target: Target) -> list[Suite]:
             for mode in ("whole", "split", "sharded")
         ),
         Suite("example.char_gpt", 60, partial(char_gpt, target, ranks, large_model)),
+        Suite("example.graph", 60, partial(char_gpt, target, ranks, ["--shard", "--graph"])),
         Suite("gpu_0_is_left_alone", 30, second_gpu, min_gpus=2),
         Suite("spread_model", 30, spread, min_gpus=2),
         *rank_suites(target, ranks),

@@ -82,6 +82,12 @@ def require(holds: bool, otherwise: str) -> None:
         raise SuiteError(otherwise)
 
 
+def require_replays(output: str) -> None:
+    """A captured step that falls back to eager steps is right, but it proves nothing of graphs."""
+    warnings = [line for line in output.splitlines() if "captured step" in line]
+    require(not warnings, " ".join(warnings))
+
+
 @dataclass(frozen=True)
 class Suite:
     name: str

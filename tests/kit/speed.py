@@ -5,16 +5,16 @@ from dataclasses import asdict
 from functools import partial
 
 from contenders import OWN_MODES, PEER_MODES, WORKLOADS, Contenders, Result, loss_tolerance
-from jobs import Figures, Jobs, Suite, SuiteError, require
+from jobs import Figures, Jobs, Suite, SuiteError, require, require_replays
 from steps import Race, modes_on, print_races
 from target import Target
 
 # What fits into the stage's time on one GPU, where each compilation takes a minute or more.
 DEFAULT_RUNS = {
-    "gpt2": ("whole", "split", "sharded", "tuned", "fsdp2", "compile", "reduce-overhead"),
-    "resnet50": ("whole", "tuned", "compile"),
-    "mlp": ("whole", "tuned", "reduce-overhead"),
-    "transformer": ("whole", "tuned", "reduce-overhead"),
+    "gpt2": ("whole", "graph", "split", "sharded", "tuned", "fsdp2", "compile", "reduce-overhead"),
+    "resnet50": ("whole", "graph", "tuned", "compile"),
+    "mlp": ("whole", "graph", "tuned", "reduce-overhead"),
+    "transformer": ("whole", "graph", "tuned", "reduce-overhead"),
 }
 
 
@@ -45,7 +45,9 @@ class SpeedStage:
         command, variables = self.contenders.command(mode, workload)
         if command[0] != sys.executable:
             variables |= self.target.variables()
-        result = Result.read(jobs.run(command, variables), wall_seconds=0)
+        output = jobs.run(command, variables)
+        require_replays(output)
+        result = Result.read(output, wall_seconds=0)
         race = self.races.setdefault(workload, Race({}))
         race.results[mode] = [result]
         figures = {key: value for key, value in asdict(result).items() if key != "wall_seconds"}

@@ -18,13 +18,14 @@ add_library(fake_nvml SHARED fake_nvml.cpp)
 set_target_properties(fake_nvml PROPERTIES
   OUTPUT_NAME nvidia-ml SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY ${rig_dir})
 
-add_library(sim_devices MODULE sim/devices.cpp sim/operators.cpp sim/tensors.cpp)
+add_library(sim_devices MODULE sim/devices.cpp sim/graphs.cpp sim/operators.cpp sim/tensors.cpp)
 target_link_libraries(sim_devices PRIVATE torch)
 set_target_properties(sim_devices PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${rig_dir})
 
 if(DDPLAUNCH_WITH_CUDA)
   # It has the driver's name, since LibTorch looks there for the call that tells of contexts.
-  add_library(fake_cuda SHARED fake_cuda/driver.cpp fake_cuda/nccl.cpp fake_cuda/runtime.cpp)
+  add_library(fake_cuda SHARED
+    fake_cuda/cublas.cpp fake_cuda/driver.cpp fake_cuda/graphs.cpp fake_cuda/nccl.cpp fake_cuda/runtime.cpp)
   target_include_directories(fake_cuda SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS} ${NCCL_HEADER_DIR})
   set_target_properties(fake_cuda PROPERTIES
     OUTPUT_NAME cuda SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY ${rig_dir})

@@ -80,16 +80,18 @@ bool must_fail(const char* call, const std::string& path, bool needs_room = true
   if (fault == "kill" || fault == "no_renames") kill(getpid(), SIGKILL);
   while (fault == "stall") pause();
   if (fault == "slow") usleep(100'000);
-  if (fault == "stale" || fault == "eio")
+  if (fault == "stale" || fault == "eio") {
     return number == first && fail_with(fault == "eio" ? EIO : ESTALE);
+  }
   errno = ENOSPC;
   return needs_room && fault == "full";
 }
 
 bool cannot_open(const std::string& path) {
   if (has_fault("late", path) && is_first(path)) return fail_with(ENOENT);
-  if (!path.ends_with(".safetensors") || path.find(".unfinished") != std::string::npos)
+  if (!path.ends_with(".safetensors") || path.find(".unfinished") != std::string::npos) {
     return false;
+  }
   return (has_fault("forbidden", path) || (has_fault("unreadable_once", path) && is_first(path))) &&
          fail_with(EACCES);
 }
@@ -136,8 +138,9 @@ int mkdir(const char* path, mode_t mode) noexcept {
 }
 
 int rename(const char* from, const char* to) noexcept {
-  if (has_fault("no_renames", from) && std::filesystem::is_directory(from) && fail_with(ENOSYS))
+  if (has_fault("no_renames", from) && std::filesystem::is_directory(from) && fail_with(ENOSYS)) {
     return -1;
+  }
   return must_fail("rename", to) ? -1 : real<int>("rename", from, to);
 }
 

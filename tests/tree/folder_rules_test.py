@@ -24,6 +24,7 @@ WORKER = [
     "comm",
     "formats",
     "model",
+    "capture",
     "autograd",
     "metrics",
     "fsdp",
@@ -35,7 +36,11 @@ WORKER = [
     "runtime",
     "check",
 ]
-CUDA_FILES = {"worker/comm/nccl.cpp", "worker/device/cuda_facts.cpp"}
+CUDA_FILES = {
+    "worker/comm/nccl.cpp",
+    "worker/device/cuda_facts.cpp",
+    "worker/device/cuda_graph.cpp",
+}
 LIBTORCH = re.compile(r"(torch|ATen|c10|caffe2)/")
 # LibTorch marks what is private with an underscore, with "unsafe", or with a namespace.
 PRIVATE = re.compile(
@@ -79,7 +84,7 @@ class FolderRules(unittest.TestCase):
         for file, name, _ in includes("common", "proto", "launcher"):
             self.assertFalse(LIBTORCH.match(name) or name.startswith("ddplaunch/"), file)
 
-    def test_two_files_name_cuda(self) -> None:
+    def test_few_files_name_cuda(self) -> None:
         found = includes("common", "proto", "launcher", "worker")
         naming = {file for file, name, is_ours in found if not is_ours and CUDA.search(name)}
         self.assertEqual(naming, CUDA_FILES)

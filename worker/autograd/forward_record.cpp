@@ -15,25 +15,6 @@ namespace {
 constexpr const char* kCaptureAdvice =
     "Capture local variables by value, and pass the tensors that change as arguments.";
 
-// BatchNorm's operators do not declare that they write their statistics.
-bool is_written(const c10::Argument& argument) {
-  return (argument.alias_info() != nullptr && argument.alias_info()->isWrite()) ||
-         argument.name() == "running_mean" || argument.name() == "running_var";
-}
-
-// from_blob() and indexing with a number make tensors without any operator. They would look like
-// tensors from outside.
-bool may_be_made_unseen(const at::Tensor& tensor) {
-  return !tensor.storage().resizable() || (tensor.dim() == 0 && tensor.is_cpu());
-}
-
-at::Tensor exchange_state(at::Generator generator, const at::Tensor& state) {
-  const std::scoped_lock lock(generator.mutex());
-  at::Tensor earlier = generator.get_state();
-  generator.set_state(state.defined() ? state : earlier);
-  return earlier;
-}
-
 }  // namespace
 
 void ForwardRecord::record(const std::function<void()>& function) {

@@ -5,6 +5,13 @@
 #include <memory>
 
 namespace ddplaunch {
+namespace {
+
+at::Tensor beside(const at::Tensor& gradient, const at::Tensor& number) {
+  return number.is_cpu() ? number : number.to(gradient.device());
+}
+
+}  // namespace
 
 class TemporaryHooks::Hook final : public torch::autograd::FunctionPreHook {
  public:
@@ -35,16 +42,17 @@ void TemporaryHooks::add(torch::autograd::Node& node, bool is_first, Change chan
   hooks.insert(is_first ? hooks.begin() : hooks.end(), std::move(hook));
 }
 
-void TemporaryHooks::hide_loss_scale(torch::autograd::Node& node, double loss_scale) {
+void TemporaryHooks::hide_loss_scale(torch::autograd::Node& node, const at::Tensor& loss_scale) {
   const auto scaled = std::make_shared<variable_list>(node.num_inputs());
   add(node, /*is_first=*/true, [scaled, loss_scale](std::size_t index, const at::Tensor& gradient) {
     scaled->at(index) = gradient;
-    return gradient.to(at::promote_types(gradient.scalar_type(), at::kFloat)) / loss_scale;
+    return gradient.to(at::promote_types(gradient.scalar_type(), at::kFloat)) /
+           beside(gradient, loss_scale);
   });
   add(node, /*is_first=*/false,
       [scaled, loss_scale](std::size_t index, const at::Tensor& gradient) {
         const at::Tensor before = std::exchange(scaled->at(index), {});
-        at::Tensor after = gradient * loss_scale;
+        at::Tensor after = gradient * beside(gradient, loss_scale);
         if (!before.defined()) return after;
         // A hook that clips would hide an overflow from the scaler. Infinity times 0 is NaN.
         if (!after.is_sparse() || before.is_sparse()) after = after + before * 0;

@@ -17,7 +17,7 @@ class TemporaryHooks {
   ~TemporaryHooks();
 
   // The hooks of the node's tensors see gradients without the loss scale, in at least 32 bits.
-  void hide_loss_scale(torch::autograd::Node& node, double loss_scale);
+  void hide_loss_scale(torch::autograd::Node& node, const at::Tensor& loss_scale);
   // Runs after the node's other hooks.
   void change_gradients(torch::autograd::Node& node,
                         std::function<at::Tensor(const at::Tensor&)> change);

@@ -14,6 +14,8 @@ namespace {
 
 using torch::autograd::Node;
 
+std::atomic<std::int64_t> latest_node_number = 0;
+
 // Calls `visit` once for each node. Its second argument is null unless the node is a collective.
 template <class Visit>
 void walk_graph(const at::Tensor& loss, Visit visit) {
@@ -47,9 +49,10 @@ void walk_graph(const at::Tensor& loss, Visit visit) {
 }  // namespace
 
 std::int64_t CollectiveNode::next_number() {
-  static std::atomic<std::int64_t> last = 0;
-  return Recomputation::is_rerunning() ? 0 : ++last;  // A rerun's nodes never run.
+  return Recomputation::is_rerunning() ? 0 : ++latest_node_number;  // A rerun's nodes never run.
 }
+
+std::int64_t CollectiveNode::latest_number() { return latest_node_number; }
 
 void CollectiveNode::in_order(const std::function<void()>& work) {
   schedule_ != nullptr ? schedule_->run(*this, work) : work();
@@ -102,9 +105,10 @@ void CollectiveSchedule::advance_to(std::size_t place) {
 }
 
 void CollectiveSchedule::run_next(const std::function<void()>& work) {
+  before_node();
   ++begun_;
   work();
-  if (begun_ == order_.size() && after_last_node) after_last_node();
+  after_node();
 }
 
 Graph graph_of(const at::Tensor& loss) {
@@ -135,6 +139,30 @@ GradientOrder predict_gradient_order(const at::Tensor& loss) {
     }
   }
   return order;
+}
+
+// If every node is newer than those that it feeds, autograd runs them strictly from new to old.
+std::optional<GradientOrder> count_nodes_before_gradients(const at::Tensor& loss,
+                                                          const CollectiveSchedule& schedule,
+                                                          c10::Device device) {
+  const std::vector<CollectiveNode*>& order = schedule.nodes();
+  bool is_predictable = std::ranges::is_sorted(order, std::greater(), &Node::sequence_nr);
+  GradientOrder counts;
+  walk_graph(loss, [&](Node& node, CollectiveNode* /*unused*/) {
+    is_predictable = is_predictable && node.device() == device;
+    for (const auto& edge : node.next_edges()) {
+      const Node* next = edge.function.get();
+      if (const at::Tensor* leaf = leaf_at(next)) {
+        const auto later =
+            std::ranges::upper_bound(order, node.sequence_nr(), std::greater(), &Node::sequence_nr);
+        std::int64_t& count = counts[id_of(*leaf)];
+        count = std::max<std::int64_t>(count, later - order.begin());
+      } else if (next != nullptr && !next->next_edges().empty()) {
+        is_predictable = is_predictable && next->sequence_nr() < node.sequence_nr();
+      }
+    }
+  });
+  return is_predictable ? std::optional(std::move(counts)) : std::nullopt;
 }
 
 }  // namespace ddplaunch

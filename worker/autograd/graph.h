@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <functional>
 #include <mutex>
+#include <optional>
 #include <unordered_map>
 #include <vector>
 
@@ -18,6 +19,7 @@ class CollectiveNode : public torch::autograd::Node {
  public:
   // A collective forward takes its numbers even if it makes no nodes, so that all ranks agree.
   static std::int64_t next_number();
+  static std::int64_t latest_number();
 
   CollectiveNode(std::int64_t number, torch::autograd::edge_list edges)
       : Node(std::move(edges)), number_(number) {}
@@ -73,7 +75,8 @@ class CollectiveSchedule {
   // Call it after autograd has finished.
   void run_remaining_with_zeros() { advance_to(order_.size()); }
 
-  std::function<void()> after_last_node;
+  std::function<void()> before_node = [] {};
+  std::function<void()> after_node = [] {};
   double deferred_scale = 1;  // As in BackwardPlan.
   // Equal on all ranks. An FSDP parameter that is not listed gets no gradient.
   std::unordered_map<TensorId, ShardReduction> shard_reductions;
@@ -100,5 +103,11 @@ Graph graph_of(const at::Tensor& loss);
 // Gives each leaf a number from 1 up. A higher number means that its gradient is ready later.
 using GradientOrder = std::unordered_map<TensorId, std::int64_t>;
 GradientOrder predict_gradient_order(const at::Tensor& loss);
+
+// For each leaf, how many of the schedule's nodes have run when its gradient is ready, at most. It
+// gives nothing if the graph is from several threads or devices, as their timing decides that.
+std::optional<GradientOrder> count_nodes_before_gradients(const at::Tensor& loss,
+                                                          const CollectiveSchedule& schedule,
+                                                          c10::Device device);
 
 }  // namespace ddplaunch

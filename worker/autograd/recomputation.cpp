@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "common/error.h"
+#include "worker/capture/recording.h"
 
 namespace ddplaunch {
 namespace {
@@ -167,6 +168,7 @@ void detail::run_without_activations(const std::vector<at::Tensor>& inputs, cons
     forward();
     return;
   }
+  refuse_in_captured_step("ddplaunch::recompute sets the random generator", "Use one of the two.");
   std::make_shared<Recomputation>(inputs, std::move(again))->run_first(forward);
 }
 

@@ -4,6 +4,7 @@
 #include "common/error.h"
 #include "worker/checkpoint/optimizer_kinds.h"
 #include "worker/checkpoint/state.h"
+#include "worker/optim/step.h"
 
 namespace ddplaunch {
 namespace {
@@ -97,6 +98,7 @@ class OptimizerState final : public State {
         first_groups_(optimizer.param_groups().size()) {}
 
   void collect(const std::string& name, Entries& entries) const override {
+    settle_skipped_steps(optimizer_);
     entries.push_back({name + "/kind", tensor_of_bytes(kind_.name)});
     std::int64_t number = 0;
     for (const auto& [index, members] : groups(name)) {
@@ -116,6 +118,7 @@ class OptimizerState final : public State {
   }
 
   void plan(const std::string& name, LoadPlan& load_plan) const override {
+    settle_skipped_steps(optimizer_);
     const auto* kind = load_plan.bytes(name + "/kind");
     if (kind != nullptr && bytes_in(*kind) != kind_.name) {
       load_plan.add_problem(fmt::format("'{}' is {} in the checkpoint and {} here", name,
@@ -210,8 +213,9 @@ class OptimizerState final : public State {
       load_plan.then([this, parameters] { optimizer_.add_param_group(parameters); });
       for (const auto& [prefix, parameter] : members) {
         // It has taken steps, so the trainer has unfrozen it when it added the group.
-        if (has_state(load_plan, prefix))
+        if (has_state(load_plan, prefix)) {
           load_plan.then([own = parameter] { own.requires_grad_(true); });
+        }
       }
       all.emplace_back(count++, members);
     }
@@ -238,8 +242,9 @@ class OptimizerState final : public State {
 
   void remove_groups_after(std::size_t count) const {
     for (auto& groups = optimizer_.param_groups(); groups.size() > count; groups.pop_back()) {
-      for (const at::Tensor& parameter : groups.back().params())
+      for (const at::Tensor& parameter : groups.back().params()) {
         optimizer_.state().erase(id_of(parameter));
+      }
     }
   }
 

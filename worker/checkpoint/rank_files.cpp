@@ -35,8 +35,9 @@ class Kinds {
  public:
   explicit Kinds(const ParameterRegistry& registry) : registry_(registry) {
     for (const auto& [replica, buffers] : registry.buffers) {
-      for (const NamedTensor& buffer : buffers.list())
+      for (const NamedTensor& buffer : buffers.list()) {
         is_local_[id_of(buffer.tensor)] = buffers.are_local;
+      }
     }
   }
 

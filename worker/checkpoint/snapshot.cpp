@@ -2,6 +2,8 @@
 
 #include "common/files.h"
 #include "proto/manifest.h"
+#include "worker/device/cuda_facts.h"
+#include "worker/device/device.h"
 #include "worker/formats/non_finite.h"
 #include "worker/formats/safetensors_file.h"
 
@@ -25,21 +27,33 @@ void Snapshot::reserve(const RankFiles& files) {
       });
 }
 
-void Snapshot::take(const RankFiles& files, int rank) {
+void Snapshot::take(const RankFiles& files, const ProcessGroup& group) {
   faulting_in_ = {};
   const SafetensorsPlan shared(files.shared);
   const SafetensorsPlan own(files.own);
   const std::size_t own_start = (shared.data_bytes + 63) / 64 * 64;
-  char* memory = memory_.at_least(own_start + own.data_bytes);
+  const std::size_t bytes = own_start + own.data_bytes;
+  if (bytes > pinned_bytes_) pinning_.reset();  // The memory may move.
+  char* memory = memory_.at_least(bytes);
+  if (bytes > pinned_bytes_) {
+    pinned_bytes_ = bytes;
+    pinning_ = pin_host_memory({memory, bytes}, group.device());
+  }
   images_.clear();
   const auto add = [&](std::string_view kind, const SafetensorsPlan& plan, char* start) {
     if (plan.fields.empty()) return;
-    for (const auto& field : plan.fields) plan.copy_out(field, start + field.offset);
-    images_.push_back(
-        {proto::file_name_for(kind, rank), plan.head, {start, plan.data_bytes}, plan.fields});
+    for (const auto& field : plan.fields) {
+      plan.copy_out(field, start + field.offset, /*non_blocking=*/pinning_ != nullptr);
+    }
+    images_.push_back({proto::file_name_for(kind, group.rank()),
+                       plan.head,
+                       {start, plan.data_bytes},
+                       plan.fields});
   };
   add(proto::kSharedFiles, shared, memory);
   add(proto::kRankFiles, own, memory + own_start);
+  if (!pinning_) return;
+  for (const c10::Device device : group.devices()) synchronize_stream(device);
 }
 
 std::int64_t Snapshot::count_non_finite() const {

@@ -20,7 +20,7 @@ class Snapshot {
  public:
   // Faults the memory in on another thread, because that takes much longer than the copy does.
   void reserve(const RankFiles& files);
-  void take(const RankFiles& files, int rank);
+  void take(const RankFiles& files, const ProcessGroup& group);
   // Touches no tensor and no device, so any thread may call it. The files are on disk afterwards.
   std::vector<proto::StoredFile> write(const std::filesystem::path& directory,
                                        const Patience& patience,
@@ -40,6 +40,8 @@ class Snapshot {
                                  const std::function<void()>& on_progress);
 
   HostBuffer memory_;
+  std::shared_ptr<void> pinning_;  // With it, the copies are queued and need only one wait.
+  std::size_t pinned_bytes_ = 0;
   std::vector<Image> images_;
   std::jthread faulting_in_;  // Last, because it uses the memory.
 };

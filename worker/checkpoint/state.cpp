@@ -5,6 +5,7 @@
 #include "worker/compat/schedulers.h"
 #include "worker/formats/safetensors_file.h"
 #include "worker/model/model.h"
+#include "worker/parallel/loss_scale.h"
 #include "worker/parallel/random_streams.h"
 
 namespace ddplaunch {
@@ -101,6 +102,11 @@ class FieldsState final : public State {
     fields_.emplace_back(field, state_of(detail::Trackable::through<Stored>(number)));
   }
 
+  template <class Get, class Set>
+  void add(const char* field, Get get, Set set) {
+    fields_.emplace_back(field, state_of(detail::Accessors<decltype(get())>{get, set}));
+  }
+
   void collect(const std::string& name, Entries& entries) const override {
     for (const auto& [field, state] : fields_) state->collect(name + '/' + field, entries);
   }
@@ -176,10 +182,14 @@ void plan_generator(const at::Generator& generator, const std::string& key, Load
 
 StatePtr state_of(detail::ModuleRef module) { return std::make_unique<ModuleState>(module); }
 StatePtr state_of(at::Tensor* tensor) { return std::make_unique<TensorState>(tensor); }
-StatePtr state_of(detail::ScalerState* scaler) {
+StatePtr state_of(detail::LossScale* scaler) {
   auto state = std::make_unique<FieldsState>();
-  state->add("scale", scaler->scale);
-  state->add("steps_at_scale", scaler->steps_at_scale);
+  state->add(
+      "scale", [scaler] { return scaler->read().scale; },
+      [scaler](double scale) { scaler->write({scale, scaler->read().steps_at_scale}); });
+  state->add(
+      "steps_at_scale", [scaler] { return scaler->read().steps_at_scale; },
+      [scaler](std::int64_t steps) { scaler->write({scaler->read().scale, steps}); });
   return state;
 }
 

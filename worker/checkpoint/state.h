@@ -46,7 +46,7 @@ StatePtr state_of(at::Tensor* tensor);
 StatePtr state_of(detail::Accessors<std::int64_t> number);
 StatePtr state_of(detail::Accessors<double> number);
 StatePtr state_of(detail::Accessors<std::string> bytes);
-StatePtr state_of(detail::ScalerState* scaler);
+StatePtr state_of(detail::LossScale* scaler);
 StatePtr state_of(torch::optim::LRScheduler* scheduler);
 StatePtr state_of(torch::optim::ReduceLROnPlateauScheduler* scheduler);
 StatePtr state_of(detail::Averages& averages, ParameterRegistry& registry);

@@ -138,8 +138,9 @@ std::optional<std::string> CheckpointStore::find_damage_in_listing(
     if (group_.rank() != 0) return;
     try {
       retry({.for_access = std::chrono::milliseconds(500)}, [&] {
-        for (const auto& file : proto::read_manifest(checkpoint).files)
+        for (const auto& file : proto::read_manifest(checkpoint).files) {
           verify_size(checkpoint, file);
+        }
       });
     } catch (const proto::NewerFormat& error) {
       throw Error(kExitUsage, "cannot restore {}: {} Use the ddplaunch that wrote it.",

@@ -55,7 +55,7 @@ void Writer::reserve(const RankFiles& files) {
 
 void Writer::start(const RankFiles& files, Task task) {
   wait();
-  snapshot_.take(files, group_.rank());
+  snapshot_.take(files, group_);
   const std::string staging = DirectoryLock::staging_name(token_, ++saves_started_);
   writing_ = std::async(std::launch::async,
                         [this, task = std::move(task), staging] { write(task, staging); });

@@ -7,6 +7,7 @@
 
 #include "worker/comm/shard_range.h"
 #include "worker/compat/c10d.h"
+#include "worker/compat/tensors.h"
 
 namespace ddplaunch {
 namespace {
@@ -22,20 +23,55 @@ at::Tensor concatenate(const Tensors& tensors, std::int64_t dim) {
   return tensors.size() == 1 ? tensors[0] : at::cat(tensors, dim);
 }
 
-// `packed` has one row for each rank, which holds that rank's padded shard of each tensor.
+// The tensors joined along their last dimension, and where each starts.
+struct Packed {
+  // A GPU's fused optimizers use vector loads only if each starts at a multiple of 16 bytes.
+  explicit Packed(const Tensors& tensors) {
+    const at::Tensor& first = tensors[0];
+    const bool aligns = !first.is_cpu() && has_fused_optimizers(first.device());
+    const std::int64_t multiple = aligns ? std::max<std::int64_t>(1, 16 / first.element_size()) : 1;
+    Tensors parts;
+    at::Tensor zeros;
+    std::int64_t length = 0;
+    for (const at::Tensor& tensor : tensors) {
+      if (const std::int64_t gap = (multiple - length % multiple) % multiple; gap > 0) {
+        if (!zeros.defined()) {
+          zeros = first.new_zeros({first.dim() == 1 ? multiple : first.size(0) * multiple});
+        }
+        parts.push_back(first.dim() == 1 ? zeros.narrow(0, 0, gap)
+                                         : zeros.narrow(0, 0, first.size(0) * gap).view({-1, gap}));
+        length += gap;
+      }
+      parts.push_back(tensor);
+      starts.push_back(std::exchange(length, length + tensor.size(-1)));
+    }
+    values = concatenate(parts, -1);
+  }
+
+  at::Tensor values;
+  std::vector<std::int64_t> starts;
+};
+
+// The transports differ in the dtypes that they know, but all can move bytes.
+at::Tensor bytes_of(const at::Tensor& contiguous) {
+  return contiguous.as_strided({contiguous.numel()}, {1}).view(at::kByte);
+}
+
+// `packed` has one row of bytes for each rank, which holds that rank's padded shard of each tensor.
 void unpack(const at::Tensor& packed, const std::vector<std::int64_t>& lengths,
             const Tensors& full_tensors) {
   Tensors tables;
   for (std::size_t index = 0; index < full_tensors.size(); ++index) {
     const std::array shape{packed.size(0), lengths[index]};
-    const bool is_even = full_tensors[index].numel() == shape[0] * shape[1];
-    tables.push_back(is_even ? full_tensors[index].view(shape) : packed.new_empty(shape));
+    const at::Tensor full = bytes_of(full_tensors[index]);
+    tables.push_back(full.numel() == shape[0] * shape[1] ? full.view(shape)
+                                                         : packed.new_empty(shape));
   }
   at::split_with_sizes_copy_out(tables, packed, lengths, 1);
   for (std::size_t index = 0; index < full_tensors.size(); ++index) {
-    const std::int64_t size = full_tensors[index].numel();
-    if (tables[index].numel() == size) continue;
-    full_tensors[index].view(-1).copy_(tables[index].view(-1).narrow(0, 0, size));
+    const at::Tensor full = bytes_of(full_tensors[index]);
+    if (tables[index].numel() == full.numel()) continue;
+    full.copy_(tables[index].view(-1).narrow(0, 0, full.numel()));
   }
 }
 
@@ -101,14 +137,18 @@ PendingReduction Backend::start_all_reduce(const std::string& /*call*/, const Te
   std::vector<std::int64_t> sizes;
   sizes.reserve(tensors.size());
   for (const at::Tensor& tensor : tensors) sizes.push_back(tensor.numel());
-  const at::Tensor packed = concatenate(tensors, 0);
-  Tensors sent{real_values(packed)};
+  const Packed packed(tensors);
+  Tensors sent{real_values(packed.values)};
   c10d::AllreduceOptions options;
   if (op == Op::kMin) options.reduceOp = c10d::ReduceOp::MIN;
   if (op == Op::kMax) options.reduceOp = c10d::ReduceOp::MAX;
   return [work = group_->allreduce(sent, options), packed, sizes] {
     work->wait();
-    return packed.split_with_sizes(sizes);
+    Tensors sums;
+    for (const std::int64_t size : sizes) {
+      sums.push_back(packed.values.narrow(0, packed.starts[sums.size()], size));
+    }
+    return sums;
   };
 }
 
@@ -120,21 +160,35 @@ PendingReduction Backend::start_reduce_scatter(const std::string& /*call*/,
     const std::int64_t length = ranges.emplace_back(full.numel(), rank(), size()).padded_count;
     tables.push_back(padded_to(full.view(-1), length * size()).view({size(), length}));
   }
-  const at::Tensor packed = concatenate(tables, 1);
-  const at::Tensor sums = at::empty({packed.size(1)}, packed.options());
+  const Packed packed(tables);
+  const at::Tensor sums = at::empty({packed.values.size(1)}, packed.values.options());
   auto work =
-      reduce_scatter_flat(*group_, real_values(sums).view(-1), real_values(packed).view(-1));
+      reduce_scatter_flat(*group_, real_values(sums).view(-1), real_values(packed.values).view(-1));
   return [work = std::move(work), ranges, packed, sums] {
     work->wait();
     Tensors shards;
-    std::int64_t start = 0;
     for (const ShardRange& range : ranges) {
       // Views would share one version, and zero_grad() refuses them.
-      shards.push_back(sums.narrow(0, start, range.count).variable_data());
-      start += range.padded_count;
+      shards.push_back(sums.narrow(0, packed.starts[shards.size()], range.count).variable_data());
     }
     return shards;
   };
+}
+
+Tensors Backend::scatter(const std::string& /*call*/, const Tensors& full_tensors) {
+  Tensors shards;
+  for (const at::Tensor& full : full_tensors) {
+    const ShardRange range(full.numel(), rank(), size());
+    Tensors own{bytes_of(at::empty({range.padded_count}, full.options()))};
+    std::vector<Tensors> of_all_ranks;
+    if (rank() == 0) {
+      const at::Tensor padded = padded_to(full.view(-1), range.padded_count * size());
+      of_all_ranks.push_back(bytes_of(padded).view({size(), own[0].numel()}).unbind());
+    }
+    if (full.numel() > 0) group_->scatter(own, of_all_ranks)->wait();
+    shards.push_back(own[0].view(full.scalar_type()).narrow(0, 0, range.count).clone());
+  }
+  return shards;
 }
 
 PendingAllGather Backend::start_all_gather(const std::string& /*call*/, const Tensors& shards,
@@ -142,13 +196,12 @@ PendingAllGather Backend::start_all_gather(const std::string& /*call*/, const Te
   Tensors padded;
   std::vector<std::int64_t> lengths;
   for (std::size_t index = 0; index < shards.size(); ++index) {
-    lengths.push_back(ShardRange(sizes[index], rank(), size()).padded_count);
-    padded.push_back(padded_to(shards[index], lengths.back()));
+    const std::int64_t count = ShardRange(sizes[index], rank(), size()).padded_count;
+    lengths.push_back(padded.emplace_back(bytes_of(padded_to(shards[index], count))).numel());
   }
   const at::Tensor row = concatenate(padded, 0);
   const at::Tensor packed = at::empty({size(), row.numel()}, row.options());
-  // The transports differ in the dtypes that they know, but all can move bytes.
-  auto work = all_gather_flat(*group_, packed.view(-1).view(at::kByte), row.view(at::kByte));
+  auto work = all_gather_flat(*group_, packed.view(-1), row);
   return [work = std::move(work), row, packed, lengths](const Tensors& full_tensors) {
     work->wait();
     if (!full_tensors.empty()) unpack(packed, lengths, full_tensors);

@@ -60,7 +60,10 @@ class Backend {
   // The result is this rank's shard of each sum. The inputs may be freed once this has returned.
   virtual PendingReduction start_reduce_scatter(const std::string& call,
                                                 const Tensors& full_tensors);
-  // The full tensors have `sizes` values. The shards must not change until the gather is finished.
+  // Gives each rank its shard of rank 0's tensors, which may have any dtypes.
+  virtual Tensors scatter(const std::string& call, const Tensors& full_tensors);
+  // The full tensors have `sizes` values, and any dtypes. The shards must not change until the
+  // gather is finished.
   virtual PendingAllGather start_all_gather(const std::string& call, const Tensors& shards,
                                             const std::vector<std::int64_t>& sizes);
 

@@ -260,7 +260,7 @@ PendingReduction start_reduce_scatter(const ProcessGroup& group, const std::stri
 PendingAllGather start_all_gather(const ProcessGroup& group, const std::string& caller,
                                   const Tensors& shards, const std::vector<std::int64_t>& sizes) {
   std::vector<std::pair<Indices, PendingAllGather>> started;
-  for (const Indices& indices : group_by(shards, dtype_and_device)) {
+  for (const Indices& indices : group_by(shards, std::mem_fn(&at::Tensor::device))) {
     const at::Tensor& first = shards[indices[0]];
     const std::vector<std::int64_t> full_sizes = select(sizes, indices);
     const std::int64_t values = std::reduce(full_sizes.begin(), full_sizes.end());
@@ -277,6 +277,20 @@ PendingAllGather start_all_gather(const ProcessGroup& group, const std::string& 
           [&] { finish(full_tensors.empty() ? Tensors() : select(full_tensors, indices)); });
     }
   };
+}
+
+Tensors scatter_from_main(const ProcessGroup& group, const Tensors& full_tensors) {
+  Tensors shards;
+  if (!std::ranges::all_of(full_tensors, &at::Tensor::is_cpu)) {
+    broadcast_from_main(group, full_tensors);
+    for (const at::Tensor& full : full_tensors) shards.push_back(local_shard(group, full).clone());
+    return shards;
+  }
+  Tensors sent;
+  for (const at::Tensor& full : full_tensors) sent.push_back(flat(row_major(full)));
+  return group.communicate(
+      "a scatter of weights", c10::kCPU,
+      [&](Backend& backend, const auto& call) { return backend.scatter(call, sent); });
 }
 
 at::Tensor local_shard(const ProcessGroup& group, const at::Tensor& full) {

@@ -33,6 +33,8 @@ PendingReduction start_reduce_scatter(const ProcessGroup& group, const std::stri
                                       Tensors full_tensors, bool in_bfloat16);
 PendingAllGather start_all_gather(const ProcessGroup& group, const std::string& caller,
                                   const Tensors& shards, const std::vector<std::int64_t>& sizes);
+// This rank's shard of each of rank 0's tensors, on the tensor's device. It may overwrite them.
+Tensors scatter_from_main(const ProcessGroup& group, const Tensors& full_tensors);
 // This rank's shard, which is a view if `full` is contiguous. It does not communicate.
 at::Tensor local_shard(const ProcessGroup& group, const at::Tensor& full);
 

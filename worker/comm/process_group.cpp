@@ -12,6 +12,7 @@
 #include "common/log.h"
 #include "worker/comm/shm/backend.h"
 #include "worker/device/device.h"
+#include "worker/device/graph.h"
 
 namespace ddplaunch {
 namespace {
@@ -127,7 +128,9 @@ std::string ProcessGroup::begin_call(std::string_view description, c10::Device d
   std::string call(description);
   if (members_.id != proto::kWorldGroup) call += " in " + members_.name;
   const std::uint64_t number = checker_.begin(call);
-  if (device_progress_ && !device.is_cpu()) device_progress_->add_call(number, device);
+  if (device_progress_ && !device.is_cpu() && !is_capturing()) {
+    device_progress_->add_call(number, device);
+  }
   return call;
 }
 

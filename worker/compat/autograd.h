@@ -35,6 +35,14 @@ inline NodePtr accumulator_of(const at::Tensor& leaf) {
   return torch::autograd::impl::grad_accumulator(leaf);
 }
 
+// Autograd runs a leaf's node on the stream that was current when that node was made.
+inline void move_accumulator_to_current_stream(const at::Tensor& leaf) {
+  if (const NodePtr node = accumulator_of(leaf)) {
+    node->clear_input_metadata();
+    node->add_input_metadata(leaf);
+  }
+}
+
 // Null unless `node` is the accumulator of a trainable leaf. The node owns the result.
 inline const at::Tensor* leaf_at(const torch::autograd::Node* node) {
   if (node == nullptr || !node->next_edges().empty()) return nullptr;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <ATen/core/Generator.h>
+#include <ATen/core/Tensor.h>
 #include <ATen/core/function_schema.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
@@ -53,6 +54,18 @@ class OwnGenerators {
   OwnGenerators* outer_;
   c10::impl::IncludeDispatchKeyGuard key_;
 };
+
+// BatchNorm's operators do not declare that they write their statistics.
+inline bool is_written(const c10::Argument& argument) {
+  return (argument.alias_info() != nullptr && argument.alias_info()->isWrite()) ||
+         argument.name() == "running_mean" || argument.name() == "running_var";
+}
+
+// from_blob() and indexing with a number make tensors without any operator. To an observer, they
+// look like tensors from outside.
+inline bool may_be_made_unseen(const at::Tensor& tensor) {
+  return !tensor.storage().resizable() || (tensor.dim() == 0 && tensor.is_cpu());
+}
 
 // The tensors that an operator's argument or result holds.
 std::vector<at::Tensor> tensors_among(c10::ArrayRef<c10::IValue> values);

@@ -3,10 +3,13 @@
 #include <ATen/ATen.h>
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/core/Tensor.h>
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <c10/util/strides.h>
 
 #include <cstdint>
+#include <mutex>
+#include <optional>
 #include <vector>
 
 namespace ddplaunch {
@@ -51,8 +54,9 @@ inline at::Tensor writable_view(const at::Tensor& tensor) {
 // Copies `values`, of the tensor's full shape, into a tensor that may be expanded.
 inline void overwrite(const at::Tensor& tensor, at::Tensor values) {
   const at::Tensor view = writable_view(tensor);
-  for (std::int64_t dim = 0; dim < view.dim(); ++dim)
+  for (std::int64_t dim = 0; dim < view.dim(); ++dim) {
     values = values.narrow(dim, 0, view.size(dim));
+  }
   view.copy_(values);
 }
 
@@ -127,11 +131,31 @@ inline at::Tensor unchecked_sparse(const at::Tensor& indices, const at::Tensor& 
 }
 
 // Kernels that take many tensors in one call.
-inline constexpr auto kFusedAdam = [](const auto&... all) { at::_fused_adam_(all...); };
-inline constexpr auto kFusedAdamW = [](const auto&... all) { at::_fused_adamw_(all...); };
+template <bool kIsAdamW>
+void fused_adam(const auto&... all) {
+  kIsAdamW ? at::_fused_adamw_(all...) : at::_fused_adam_(all...);
+}
+inline constexpr auto kForeachCopy = [](const auto&... all) { at::_foreach_copy_(all...); };
 inline constexpr auto kFusedSgd = [](const auto&... all) { at::_fused_sgd_(all...); };
 inline constexpr auto kForeachNorm = [](const auto&... all) { return at::_foreach_norm(all...); };
 inline constexpr auto kForeachMul = [](const auto&... all) { at::_foreach_mul_(all...); };
+
+inline bool has_fused_optimizers(c10::Device device) {
+  static const auto adamw =
+      c10::Dispatcher::singleton().findSchemaOrThrow("aten::_fused_adamw_", "");
+  return adamw.hasKernelForDispatchKey(c10::TensorOptions(device).computeDispatchKey());
+}
+
+// Those kernels take an undefined tensor for a real one.
+inline std::optional<at::Tensor> if_defined(const at::Tensor& tensor) {
+  return tensor.defined() ? std::optional(tensor) : std::nullopt;
+}
+
+// Halves the scale after an overflow, and doubles it after `growth_steps` steps without one.
+inline void update_loss_scale(at::Tensor scale, at::Tensor steps, const at::Tensor& has_overflowed,
+                              std::int64_t growth_steps) {
+  at::_amp_update_scale_(scale, steps, has_overflowed, 2, 0.5, growth_steps);
+}
 
 // Streams and generators of any kind of device, where at::accelerator has no call for them.
 
@@ -143,6 +167,15 @@ inline c10::Stream new_side_stream(c10::Device device) {
 inline void record_stream(const at::Tensor& tensor, c10::Stream stream) {
   c10::impl::VirtualGuardImpl(stream.device_type())
       .recordDataPtrOnStream(tensor.storage().data_ptr(), stream);
+}
+
+// Returns the generator's state, and sets it to `state`. An undefined one sets the same state
+// again.
+inline at::Tensor exchange_state(at::Generator generator, const at::Tensor& state) {
+  const std::scoped_lock lock(generator.mutex());
+  at::Tensor earlier = generator.get_state();
+  generator.set_state(state.defined() ? state : earlier);
+  return earlier;
 }
 
 inline at::Generator new_host_generator(std::uint64_t seed) {

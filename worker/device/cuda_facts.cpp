@@ -1,5 +1,6 @@
 #include "worker/device/cuda_facts.h"
 
+#include <c10/core/DeviceGuard.h>
 #include <c10/cuda/CUDAException.h>
 #include <cuda_runtime_api.h>
 #include <fmt/format.h>
@@ -30,6 +31,19 @@ std::optional<GpuFacts> gpu_facts(c10::Device device) {
       .bus = fmt::format("{:04x}:{:02x}:{:02x}", gpu.pciDomainID, gpu.pciBusID, gpu.pciDeviceID),
       .runtime_version = cuda_version(cudaRuntimeGetVersion),
       .driver_version = cuda_version(cudaDriverGetVersion)};
+}
+
+std::shared_ptr<void> pin_host_memory(std::span<char> memory, c10::Device device) {
+  if (!device.is_cuda()) return nullptr;
+  const c10::DeviceGuard own_context(device);
+  if (cudaHostRegister(memory.data(), memory.size(), cudaHostRegisterPortable) != cudaSuccess) {
+    std::ignore = cudaGetLastError();  // Otherwise the next kernel's launch would report it.
+    return nullptr;
+  }
+  return {memory.data(), [device](void* start) {
+            const c10::DeviceGuard same_context(device);
+            std::ignore = cudaHostUnregister(start);
+          }};
 }
 
 }  // namespace ddplaunch

@@ -2,11 +2,13 @@
 
 #include <c10/core/Device.h>
 
+#include <memory>
 #include <optional>
+#include <span>
 #include <string>
 
-// Facts that only CUDA's own API knows. Asking for them creates no context. The function is defined
-// in cuda_facts.cpp, or in cuda_facts_absent.cpp.
+// What only CUDA's own API can do. The functions are defined in cuda_facts.cpp, or in
+// cuda_facts_absent.cpp.
 namespace ddplaunch {
 
 struct GpuFacts {
@@ -17,7 +19,11 @@ struct GpuFacts {
   std::string driver_version;
 };
 
-// Nothing unless `device` is a CUDA device.
+// Nothing unless `device` is a CUDA device. It creates no context.
 std::optional<GpuFacts> gpu_facts(c10::Device device);
+
+// Pins host memory for copies from `device`, for as long as the result lives. That is null if the
+// device is no CUDA device, or if the system refuses. LibTorch would take up to twice the memory.
+std::shared_ptr<void> pin_host_memory(std::span<char> memory, c10::Device device);
 
 }  // namespace ddplaunch

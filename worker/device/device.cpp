@@ -98,7 +98,7 @@ void synchronize_stream(c10::Device device) {
 }
 
 void synchronize(const c10::Event& event) {
-  time_wait([&] { event.synchronize(); });
+  if (!event.query()) time_wait([&] { event.synchronize(); });
 }
 
 std::chrono::nanoseconds time_waited_for_device() {

@@ -55,8 +55,9 @@ class Walk {
       visit_items(node, name);
     } else if (node.kind == Node::kCall && node.text == "OrderedDict") {
       // Python 2 passes the entries to the constructor, as a list of pairs.
-      for (const pickle::Id pair : graph_.item(arguments, 0).items)
+      for (const pickle::Id pair : graph_.item(arguments, 0).items) {
         visit_entries(graph_[pair], name);
+      }
     } else if (node.kind == Node::kCall && node.text.starts_with("_rebuild_from_type")) {
       // A tensor of a subclass, or one with attributes: (function, class, arguments, attributes).
       visit_call(graph_.item(arguments, 0).text, graph_.item(arguments, 2), name);

@@ -83,7 +83,8 @@ SafetensorsPlan::SafetensorsPlan(std::map<std::string, at::Tensor> named)
   for (const auto& field : fields) data_bytes += field.bytes;
 }
 
-void SafetensorsPlan::copy_out(const safetensors::Field& field, char* place) const {
+void SafetensorsPlan::copy_out(const safetensors::Field& field, char* place,
+                               bool non_blocking) const {
   const at::Tensor values = tensors.at(field.name).detach();
   if (field.bytes == 0) return;
   if (is_plain_on_host(values)) {
@@ -92,7 +93,7 @@ void SafetensorsPlan::copy_out(const safetensors::Field& field, char* place) con
   }
   // The host reorders the values, since a device would need a second tensor to do it.
   at::from_blob(place, values.sizes(), values.scalar_type())
-      .copy_(values.is_contiguous() ? values : values.cpu());
+      .copy_(values.is_contiguous() ? values : values.cpu(), non_blocking);
 }
 
 }  // namespace ddplaunch

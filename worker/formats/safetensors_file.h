@@ -25,7 +25,7 @@ struct SafetensorsPlan {
   explicit SafetensorsPlan(std::map<std::string, at::Tensor> named);
 
   // Puts a field's bytes at `place`, from whichever device they are on.
-  void copy_out(const safetensors::Field& field, char* place) const;
+  void copy_out(const safetensors::Field& field, char* place, bool non_blocking = false) const;
 
   std::map<std::string, at::Tensor> tensors;
   std::vector<safetensors::Field> fields;

@@ -1,5 +1,6 @@
 #include "worker/fsdp/block.h"
 
+#include <ATen/autocast_mode.h>
 #include <fmt/ranges.h>
 
 #include <algorithm>
@@ -59,16 +60,16 @@ FsdpBlock::FsdpBlock(const torch::nn::Module& block, const ProcessGroup& group,
         {tensor, c10::make_intrusive<ShardGuard>(ShardGuard::Kind::kFreedWeight, name)});
   }
   require_same_as_main(group, facts, name_, "Build the same blocks on every rank, in one order.");
-  broadcast_from_main(group, full_tensors);
+  shards_ = scatter_from_main(group, full_tensors);
 
   for (std::size_t index = 0; index < weights_.size(); ++index) {
     Weight& weight = weights_[index];
     const at::Tensor& full = weight.tensor;
-    shards_.push_back(local_shard(group, full).clone());
-    weight.sharding = &registry.add_sharded(shards_.back(), group, /*is_fsdp=*/true, full.sizes(),
-                                            weight.guard->name);
-    shards_.back().set_data(weight.sharding->as_shard(shards_.back()));
-    shards_.back().requires_grad_(full.requires_grad());
+    const at::Tensor& shard = shards_[index];
+    weight.sharding =
+        &registry.add_sharded(shard, group, /*is_fsdp=*/true, full.sizes(), weight.guard->name);
+    shard.set_data(weight.sharding->as_shard(shard));
+    shard.requires_grad_(full.requires_grad());
     if (has_gradient_hooks(full)) warn_of_hook(group, weight.guard->name);
     stop_sharing_version(full);
     follow_shard(index);
@@ -86,14 +87,37 @@ const at::Tensor& FsdpBlock::shard_for(const at::Tensor& weight) const {
 void FsdpBlock::follow_shard(std::size_t index) {
   Weight& weight = weights_[index];
   const at::Tensor& shard = shards_[index];
-  if (weight.unsharded.defined() && weight.unsharded.device() == shard.device() &&
-      weight.unsharded.dtype() == shard.dtype()) {
+  if (!weight.by_dtype.empty() && weight.of_shard.device() == shard.device() &&
+      weight.of_shard.dtype() == shard.dtype()) {
     return;
   }
-  const c10::InferenceMode usable_in_graphs(false);
-  weight.unsharded = tensor_without_memory(weight.tensor.sizes(), shard.options());
-  weight.freed = with_guard(weight.unsharded, weight.guard);
+  weight.by_dtype.clear();
+  weight.of_shard = shard.options();
+  full_in(index, shard.scalar_type());
   ++weight.moves;
+}
+
+const FsdpBlock::Full& FsdpBlock::full_in(std::size_t index, at::ScalarType dtype) {
+  Weight& weight = weights_[index];
+  Full& full = weight.by_dtype[dtype];
+  if (full.unsharded.defined()) return full;
+  const c10::InferenceMode usable_in_graphs(false);
+  full.unsharded = tensor_without_memory(weight.tensor.sizes(), weight.of_shard.dtype(dtype));
+  full.freed = with_guard(full.unsharded, weight.guard);
+  return full;
+}
+
+at::ScalarType FsdpBlock::precision_now() const {
+  if (weights_.empty() || !weights_[0].sharding->gathers_16_bit) return at::kFloat;
+  const c10::DeviceType type = shards_[0].device().type();
+  return at::autocast::is_autocast_enabled(type) ? at::autocast::get_autocast_dtype(type)
+                                                 : at::kFloat;
+}
+
+// Vectors are small, and norms need theirs in float.
+at::ScalarType FsdpBlock::dtype_for(std::size_t index, at::ScalarType precision) const {
+  const at::ScalarType own = shards_[index].scalar_type();
+  return own == at::kFloat && shape(index).size() > 1 ? precision : own;
 }
 
 // A weight has its shard's version, so a graph throws as usual if it saved a weight before a step.
@@ -111,21 +135,29 @@ std::int64_t FsdpBlock::revision() {
   return sum;
 }
 
-PendingAllGather FsdpBlock::start_all_gather() {
+PendingAllGather FsdpBlock::start_all_gather(at::ScalarType precision) {
   Tensors shards;
+  Tensors masters;
+  Tensors casts;
   std::vector<std::int64_t> sizes;
   for (std::size_t index = 0; index < weights_.size(); ++index) {
-    shards.push_back(shards_[index].variable_data().view(-1));
+    at::Tensor& shard = shards.emplace_back(shards_[index].variable_data().view(-1));
     sizes.push_back(weights_[index].tensor.numel());
+    if (dtype_for(index, precision) == shard.scalar_type()) continue;
+    masters.push_back(shard);
+    shard = casts.emplace_back(at::empty_like(shard, precision));
   }
+  if (!casts.empty()) kForeachCopy(casts, masters);
   return ddplaunch::start_all_gather(group_, name_ + "'s all_gather", shards, sizes);
 }
 
-void FsdpBlock::unshard(const PendingAllGather& all_gather, const NodePtr& reduce_node) {
+void FsdpBlock::unshard(const PendingAllGather& all_gather, const NodePtr& reduce_node,
+                        at::ScalarType precision) {
   Tensors full_tensors;
   for (std::size_t index = 0; index < weights_.size(); ++index) {
     follow_shard(index);
-    allocate_memory(full_tensors.emplace_back(weights_[index].unsharded));
+    allocate_memory(
+        full_tensors.emplace_back(full_in(index, dtype_for(index, precision)).unsharded));
   }
   all_gather(full_tensors);
 
@@ -151,16 +183,16 @@ void FsdpBlock::require_unchanged() const {
 
 bool FsdpBlock::shares_memory_with(const at::Tensor& tensor) const {
   return tensor.has_storage() && std::ranges::any_of(weights_, [&](const Weight& weight) {
-           return weight.unsharded.is_alias_of(tensor);
+           return weight.tensor.is_alias_of(tensor);
          });
 }
 
 void FsdpBlock::reshard() {
   for (const Weight& weight : weights_) {
     remove_from_graph(weight.tensor);
-    swap_in_data(weight.tensor, weight.freed);
+    swap_in_data(weight.tensor, weight.by_dtype.at(weight.of_shard.dtype().toScalarType()).freed);
     set_version(weight.tensor, kVersionWhileFreed);
-    free_memory(weight.freed);
+    for (const auto& [dtype, full] : weight.by_dtype) free_memory(full.freed);
   }
 }
 

@@ -3,6 +3,7 @@
 #include <torch/nn/module.h>
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <string>
 #include <vector>
@@ -30,10 +31,13 @@ class FsdpBlock {
 
   // Changes whenever a shard may have changed.
   std::int64_t revision();
+  // What to gather its matrices in: autocast's dtype if that is wanted now, or else float.
+  at::ScalarType precision_now() const;
   // Collective.
-  PendingAllGather start_all_gather();
+  PendingAllGather start_all_gather(at::ScalarType precision);
   // The gradient of trainable weight i goes to input i of `reduce_node`, which may be null.
-  void unshard(const PendingAllGather& all_gather, const NodePtr& reduce_node);
+  void unshard(const PendingAllGather& all_gather, const NodePtr& reduce_node,
+               at::ScalarType precision);
   // Throws if the block has written to a weight, because reshard() would lose the change.
   void require_unchanged() const;
   bool shares_memory_with(const at::Tensor& tensor) const;
@@ -43,15 +47,22 @@ class FsdpBlock {
   std::weak_ptr<FsdpBlock> successor;
 
  private:
+  // A weight's tensor gets the data of one of these two, which share their memory.
+  struct Full {
+    at::Tensor unsharded;
+    at::Tensor freed;
+  };
   struct Weight {
     at::Tensor tensor;
     c10::intrusive_ptr<ShardGuard> guard;
     const ShardSpec* sharding = nullptr;
-    at::Tensor unsharded{};  // `tensor` gets the data of one of these two.
-    at::Tensor freed{};
+    std::map<at::ScalarType, Full> by_dtype{};
+    at::TensorOptions of_shard{};
     std::int64_t moves = 0;
   };
 
+  at::ScalarType dtype_for(std::size_t index, at::ScalarType precision) const;
+  const Full& full_in(std::size_t index, at::ScalarType dtype);
   void follow_shard(std::size_t index);
   std::int64_t version(std::size_t index) const;
 

@@ -8,6 +8,7 @@
 
 #include "worker/autograd/graph.h"
 #include "worker/autograd/recomputation.h"
+#include "worker/capture/recording.h"
 #include "worker/comm/collectives.h"
 
 namespace ddplaunch {
@@ -102,28 +103,27 @@ class ReduceScatterNode final : public FsdpNode {
 class UnshardNode final : public FsdpNode {
  public:
   UnshardNode(std::int64_t number, const variable_list& outputs, FsdpScheduler& fsdp,
-              const FsdpScheduler::Block& block, NodePtr reduce_node)
-      : FsdpNode(number, outputs, fsdp, block), reduce_node_(std::move(reduce_node)) {}
+              FsdpScheduler::Call call)
+      : FsdpNode(number, outputs, fsdp, call.block), call_(std::move(call)) {}
 
   CollectiveNode* partner() const override {
-    return static_cast<CollectiveNode*>(reduce_node_.get());
+    return static_cast<CollectiveNode*>(call_.reduce_node.get());
   }
 
-  void run_with_zeros() override {
-    fsdp_.unshard(block_, reduce_node_, first_to_unshard(*schedule(), {}));
-  }
+  void run_with_zeros() override { fsdp_.unshard(call_, first_to_unshard(*schedule(), {})); }
 
-  // The next block that the schedule will unshard, apart from those of `skipped`. It may be null.
-  static FsdpScheduler::Block first_to_unshard(const CollectiveSchedule& schedule,
-                                               const std::vector<FsdpScheduler::Call>& skipped) {
+  // The next call that the schedule will unshard, apart from those of `skipped`. Its block may be
+  // null.
+  static FsdpScheduler::Call first_to_unshard(const CollectiveSchedule& schedule,
+                                              const std::vector<FsdpScheduler::Call>& skipped) {
     for (const CollectiveNode* node : schedule.remaining()) {
       const auto* later = dynamic_cast<const UnshardNode*>(node);
       if (later != nullptr &&
           std::ranges::count(skipped, later->block_, &FsdpScheduler::Call::block) == 0) {
-        return later->block_;
+        return later->call_;
       }
     }
-    return nullptr;
+    return {};
   }
 
  protected:
@@ -133,7 +133,7 @@ class UnshardNode final : public FsdpNode {
   }
 
  private:
-  NodePtr reduce_node_;
+  FsdpScheduler::Call call_;
 };
 
 // This node is at the outputs of a recomputed function that has called blocks. The rerun happens
@@ -193,7 +193,8 @@ std::vector<at::Tensor*> run_block(const FsdpBlock& block, const detail::Forward
 
 }  // namespace
 
-void FsdpScheduler::unshard_for_forward(const Block& block, const NodePtr& reduce_node) {
+void FsdpScheduler::unshard_for_forward(const Call& call) {
+  const Block& block = call.block;
   if (unsharded_) {
     throw Error("the forward of {} is called inside {}. Do not put one Sharded inside another.",
                 block->name(), unsharded_->name());
@@ -202,36 +203,42 @@ void FsdpScheduler::unshard_for_forward(const Block& block, const NodePtr& reduc
   if (const Block latest = std::exchange(latest_forward_, block).lock()) {
     latest->successor = block->number() > latest->number() ? block : nullptr;
   }
-  unshard(block, reduce_node, block->successor.lock());
+  const Block next = block->successor.lock();
+  unshard(call, {.block = next, .precision = next ? next->precision_now() : at::kFloat});
 }
 
-void FsdpScheduler::unshard(const Block& block, const NodePtr& reduce_node, const Block& next) {
+void FsdpScheduler::unshard(const Call& call, const Call& next) {
+  const Block& block = call.block;
   reshard();
   if (std::erase(held_, block) > 0) {
     unsharded_ = block;
     return;
   }
-  if (prefetch_ && (prefetch_->block != block || prefetch_->revision != block->revision())) {
+  if (prefetch_ && (prefetch_->block != block || prefetch_->precision != call.precision ||
+                    prefetch_->revision != block->revision())) {
     cancel_prefetch();
   }
   unsharded_ = block;
-  block->unshard(prefetch_ ? prefetch_->all_gather : block->start_all_gather(), reduce_node);
+  block->unshard(prefetch_ ? prefetch_->all_gather : block->start_all_gather(call.precision),
+                 call.reduce_node, call.precision);
   prefetch_.reset();
-  if (next) prefetch_ = {next, next->revision(), next->start_all_gather()};
+  if (!next.block) return;
+  prefetch_ = {next.block, next.precision, next.block->revision(),
+               next.block->start_all_gather(next.precision)};
 }
 
 void FsdpScheduler::reshard() {
   if (const Block block = std::exchange(unsharded_, nullptr)) block->reshard();
 }
 
-void FsdpScheduler::hold(const std::vector<Call>& calls, const Block& next) {
+void FsdpScheduler::hold(const std::vector<Call>& calls, const Call& next) {
   release_held();
   std::vector<Call> distinct;  // In the order of backward, as the last one may be prefetched.
   for (const Call& call : calls | std::views::reverse) {
     if (std::ranges::count(distinct, call.block, &Call::block) == 0) distinct.push_back(call);
   }
   for (auto call = distinct.begin(); call != distinct.end(); ++call) {
-    unshard(call->block, call->reduce_node, call + 1 != distinct.end() ? call[1].block : next);
+    unshard(*call, call + 1 != distinct.end() ? call[1] : next);
     held_.push_back(std::exchange(unsharded_, nullptr));
   }
 }
@@ -283,17 +290,18 @@ void FsdpScheduler::run_forward(const Block& block, const detail::Forward& forwa
     return;
   }
   const std::int64_t first_number = CollectiveNode::next_number();
-  NodePtr reduce_node;
+  Call call{.block = block, .precision = block->precision_now()};
   if (torch::autograd::compute_requires_grad(block->shards())) {
-    reduce_node = make_node<ReduceScatterNode>(first_number, *this, block);
+    call.reduce_node = make_node<ReduceScatterNode>(first_number, *this, block);
   }
-  note_call_in_recomputation({block, reduce_node});
+  note_call_in_recomputation(call);
   {
     const Recomputation::Pause not_the_functions_work;
-    unshard_for_forward(block, reduce_node);
+    const Recording::Untraced nor_the_steps;
+    unshard_for_forward(call);
   }
   const auto at_exit = c10::make_scope_exit([&] { reshard(); });
-  add_node_at<UnshardNode>(run_block(*block, forward), *this, block, reduce_node);
+  add_node_at<UnshardNode>(run_block(*block, forward), *this, call);
 }
 
 }  // namespace ddplaunch

@@ -23,7 +23,8 @@ class FsdpScheduler {
   // One forward of a block.
   struct Call {
     Block block;
-    NodePtr reduce_node;
+    NodePtr reduce_node{};
+    at::ScalarType precision = at::kFloat;  // As FsdpBlock::precision_now() was.
   };
 
   std::int64_t next_block_number() { return blocks_++; }
@@ -32,11 +33,12 @@ class FsdpScheduler {
   // The graph gets a node that unshards the block again, and a node that reduces its gradients.
   void run_forward(const Block& block, const detail::Forward& forward);
 
-  // Reshards the current block, unshards `block`, and starts to prefetch `next` unless it is null.
-  void unshard(const Block& block, const NodePtr& reduce_node, const Block& next);
+  // Reshards the current block, unshards that of `call`, and starts to prefetch that of `next`
+  // unless it is null.
+  void unshard(const Call& call, const Call& next);
   void reshard();
   // Unshards the blocks of these calls, and holds each until unshard() is called for it.
-  void hold(const std::vector<Call>& calls, const Block& next);
+  void hold(const std::vector<Call>& calls, const Call& next);
 
   // Finishes the last reduction, and then starts one. `start` returns a function that finishes it.
   void reduce(const std::function<std::function<void()>()>& start);
@@ -47,11 +49,12 @@ class FsdpScheduler {
  private:
   struct Prefetch {
     Block block;
+    at::ScalarType precision;
     std::int64_t revision;
     PendingAllGather all_gather;
   };
 
-  void unshard_for_forward(const Block& block, const NodePtr& reduce_node);
+  void unshard_for_forward(const Call& call);
   void note_call_in_recomputation(const Call& call);
   void release_held();
   void cancel_prefetch();

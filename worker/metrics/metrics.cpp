@@ -9,7 +9,7 @@
 #include <utility>
 
 #include "worker/comm/collectives.h"
-#include "worker/device/device.h"
+#include "worker/device/transfers.h"
 
 namespace ddplaunch {
 namespace {
@@ -18,6 +18,12 @@ namespace {
 constexpr std::chrono::seconds kLineIntervalWhileDisplayed(30);
 constexpr std::size_t kMaxDisplayed = 32;
 constexpr std::size_t kMaxLeftOut = 16;  // A step may have several losses, as a GAN's has.
+
+void require_one_value(std::string_view name, const at::Tensor& tensor) {
+  if (tensor.defined() && tensor.numel() == 1) return;
+  throw Error("ctx.log got {} values for '{}'. Reduce them to one, with mean().", tensor.numel(),
+              name);
+}
 
 }  // namespace
 
@@ -49,10 +55,7 @@ void Metrics::log(std::string_view name, double value, std::optional<double> wei
 }
 
 void Metrics::log(std::string_view name, const at::Tensor& value, std::optional<double> weight) {
-  if (!value.defined() || value.numel() != 1) {
-    throw Error("ctx.log got {} values for '{}'. Reduce them to one, with mean().", value.numel(),
-                name);
-  }
+  require_one_value(name, value);
   const auto is_logged = [&](const at::Tensor& loss) { return value.is_alias_of(loss); };
   if (!weight && std::ranges::any_of(left_out_, is_logged)) return;
   if (value.is_cpu()) {
@@ -61,13 +64,24 @@ void Metrics::log(std::string_view name, const at::Tensor& value, std::optional<
   }
   Series* logged = count(name, weight);
   if (logged == nullptr) return;
-  const at::Tensor term = value.detach().reshape({}).to(at::kDouble, false, /*copy=*/true);
   at::Tensor& sum = logged->device_sum;
-  if (sum.defined()) {
-    sum = sum.add(term, weight.value_or(1));
-  } else {
-    sum = weight ? term * *weight : term;
+  if (!sum.defined()) sum = at::zeros({}, value.options().dtype(at::kDouble));
+  sum = sum.add(value.detach().reshape({}), weight.value_or(1));
+}
+
+void Metrics::log(std::string_view name, const at::Tensor& value, const at::Tensor& weight) {
+  require_one_value(name, value);
+  require_one_value(name, weight);
+  if (weight.is_cpu()) {
+    log(name, value, weight.item<double>());
+    return;
   }
+  Series& logged = series_[std::string(name)];
+  logged.is_weighted = true;
+  const at::Tensor factor = weight.detach().reshape({}).to(at::kDouble, false, /*copy=*/true);
+  const at::Tensor term = (factor * value.detach().reshape({})).masked_fill_(factor == 0, 0);
+  logged.device_sum = logged.device_sum.defined() ? logged.device_sum + term : term;
+  logged.device_weight = logged.device_weight.defined() ? logged.device_weight + factor : factor;
 }
 
 void Metrics::on_backward(const at::Tensor& loss, bool has_samples) {
@@ -104,10 +118,11 @@ void Metrics::resume_at(std::int64_t step) {
 WeightedMeans Metrics::take_means() {
   WeightedMeans means;
   for (const auto& [name, logged] : std::exchange(series_, {})) {
-    if (logged.device_sum.defined()) synchronize_stream(logged.device_sum.device());
-    const double on_device = logged.device_sum.defined() ? logged.device_sum.item<double>() : 0;
-    means[name] = {(logged.host_sum + on_device) / logged.weight,
-                   logged.is_weighted ? logged.weight : 1};
+    const auto read = [](const at::Tensor& sum) { return sum.defined() ? read_number(sum) : 0; };
+    const double weight = logged.weight + read(logged.device_weight);
+    if (weight == 0) continue;
+    means[name] = {(logged.host_sum + read(logged.device_sum)) / weight,
+                   logged.is_weighted ? weight : 1};
   }
   return means;
 }

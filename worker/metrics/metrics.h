@@ -26,6 +26,7 @@ class Metrics {
   void log(std::string_view name, double value, std::optional<double> weight = std::nullopt);
   void log(std::string_view name, const at::Tensor& value,
            std::optional<double> weight = std::nullopt);
+  void log(std::string_view name, const at::Tensor& value, const at::Tensor& weight);
 
   // The loss of an empty slice is NaN, and must not spoil the other ranks' mean if it is logged.
   void on_backward(const at::Tensor& loss, bool has_samples);
@@ -42,6 +43,7 @@ class Metrics {
   struct Series {
     double host_sum = 0;
     at::Tensor device_sum;  // Read only for a line, since reading waits for the device.
+    at::Tensor device_weight;
     double weight = 0;
     bool is_weighted = false;
   };

@@ -50,6 +50,16 @@ Model describe(torch::nn::Module& module) {
   model.parameters = list(module, /*parameters=*/true);
   mark_sparse_gradients(module, model.parameters);
   model.buffers = [buffers = list(module, /*parameters=*/false)] { return buffers; };
+  const auto submodules = module.modules(/*include_self=*/false);
+  model.training_modes =
+      [weak = std::vector<std::weak_ptr<torch::nn::Module>>(submodules.begin(), submodules.end())] {
+        std::uint64_t hash = 0;
+        for (const auto& submodule : weak) {
+          const auto alive = submodule.lock();
+          hash = 3 * hash + (alive && alive->is_training() ? 1 : 0);
+        }
+        return hash;
+      };
   model.move_to = [&module](c10::Device device) { module.to(device); };
   return model;
 }
@@ -60,6 +70,7 @@ Model describe(const torch::jit::Module& module) {
   model.parameters = list(module, /*parameters=*/true);
   const auto handle = std::make_shared<torch::jit::Module>(module);
   model.buffers = [handle] { return list(*handle, /*parameters=*/false); };
+  model.training_modes = [handle] { return handle->is_training() ? 1 : 0; };
   model.move_to = [handle](c10::Device device) { handle->to(device); };
   model.is_module_held_elsewhere = [handle] { return has_other_handles(*handle); };
   return model;

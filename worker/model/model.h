@@ -29,6 +29,7 @@ struct Model {
   std::vector<NamedTensor> parameters;
   std::function<std::vector<NamedTensor>()> buffers;  // TorchScript can replace them at any time.
   std::function<void(c10::Device)> move_to;           // Valid only while the module is alive.
+  std::function<std::uint64_t()> training_modes;      // A hash of the submodules' is_training().
   // Set if these functions keep the module alive, and so its references to the parameters.
   std::function<bool()> is_module_held_elsewhere;
   std::shared_ptr<torch::nn::Module> owner;  // The trainer may keep only a plain reference.

@@ -26,6 +26,7 @@ struct ShardSpec {
   c10::intrusive_ptr<ShardGuard> gradient_guard;
   // For the drift check, which cannot compare shards but can compare their learning rates.
   double latest_rate = 0;
+  bool gathers_16_bit = false;
 
   // An FSDP shard has as many dimensions as its parameter, as in [count, 1, 1]. So the usual rule
   // that only matrices get weight decay holds for shards too.

@@ -2,9 +2,13 @@
 #include <ddplaunch/optim.h>
 
 #include <algorithm>
+#include <cmath>
 #include <map>
 #include <tuple>
+#include <typeinfo>
 
+#include "worker/capture/recording.h"
+#include "worker/device/transfers.h"
 #include "worker/optim/step.h"
 
 namespace ddplaunch {
@@ -17,87 +21,173 @@ struct AdamCall {
   std::vector<at::Tensor> averages;
   std::vector<at::Tensor> squares;
   std::vector<at::Tensor> max_squares;
+  std::vector<std::int64_t*> steps;
 };
-
-template <class State>
-std::vector<at::Tensor> state_tensors(torch::optim::OptimizerParamState& untyped) {
-  const auto& state = static_cast<const State&>(untyped);
-  return {state.exp_avg(), state.exp_avg_sq(), state.max_exp_avg_sq()};
-}
-
-template <class State>
-State& state_of(torch::optim::Optimizer& optimizer, const at::Tensor& parameter, bool amsgrad) {
-  auto& slot = optimizer.state()[id_of(parameter)];
-  if (!slot) slot = std::make_unique<State>();
-  auto& state = static_cast<State&>(*slot);
-  const auto start_at_zero = [&](at::Tensor& moment) {
-    if (!moment.defined()) moment = at::zeros_like(parameter);
-  };
-  start_at_zero(state.exp_avg());
-  start_at_zero(state.exp_avg_sq());
-  if (amsgrad) start_at_zero(state.max_exp_avg_sq());
-  return state;
-}
-
-template <class Options, class State, class Kernel>
-void fused_step(torch::optim::Optimizer& optimizer, Kernel kernel) {
-  for (auto& group : optimizer.param_groups()) {
-    const auto& options = static_cast<const Options&>(group.options());
-    std::map<std::tuple<std::int64_t, c10::DeviceIndex, at::ScalarType>, AdamCall> calls;
-    for (const at::Tensor& parameter : group.params()) {
-      if (!parameter.grad().defined()) continue;
-      auto& state = state_of<State>(optimizer, parameter, options.amsgrad());
-      AdamCall& call = calls[{++state.step(), parameter.get_device(), parameter.scalar_type()}];
-      call.parameters.push_back(parameter);
-      call.gradients.push_back(parameter.grad());
-      call.averages.push_back(state.exp_avg());
-      call.squares.push_back(state.exp_avg_sq());
-      if (options.amsgrad()) call.max_squares.push_back(state.max_exp_avg_sq());
-    }
-    for (const auto& [key, call] : calls) {
-      const at::Tensor step =
-          at::full({}, std::get<0>(key), call.parameters[0].options().dtype(at::kFloat));
-      kernel(call.parameters, call.gradients, call.averages, call.squares, call.max_squares,
-             std::vector(call.parameters.size(), step), options.lr(), std::get<0>(options.betas()),
-             std::get<1>(options.betas()), options.weight_decay(), options.eps(), options.amsgrad(),
-             /*maximize=*/false);
-      std::ranges::for_each(call.parameters, bump_version);  // The kernel omits this.
-    }
-  }
-}
-
-template <class Options, class State, class Stock, class Kernel>
-at::Tensor adam_step(Stock& optimizer, const torch::optim::Optimizer::LossClosure& closure,
-                     Kernel kernel) {
-  return take_step(optimizer, closure, state_tensors<State>, [&] {
-    if (can_fuse(optimizer, state_tensors<State>)) {
-      fused_step<Options, State>(optimizer, kernel);
-    } else {
-      optimizer.Stock::step();
-    }
-  });
-}
 
 }  // namespace
 
-torch::Tensor AdamW::step(LossClosure closure) {
-  return adam_step<torch::optim::AdamWOptions, torch::optim::AdamWParamState, torch::optim::AdamW>(
-      *this, closure, kFusedAdamW);
-}
+// The host counts every step, and the device counts those that it has skipped. The kernel gets the
+// difference. That holds only while the same parameters take the steps.
+template <class Ours>
+struct detail::AdamSteps {
+  static constexpr bool kIsAdamW = std::same_as<Ours, AdamW>;
+  using Stock = std::conditional_t<kIsAdamW, torch::optim::AdamW, torch::optim::Adam>;
+  using Options =
+      std::conditional_t<kIsAdamW, torch::optim::AdamWOptions, torch::optim::AdamOptions>;
+  using State =
+      std::conditional_t<kIsAdamW, torch::optim::AdamWParamState, torch::optim::AdamParamState>;
+
+  static at::Tensor step(Ours& optimizer, const torch::optim::Optimizer::LossClosure& closure,
+                         const GradientScaling& scaling) {
+    return take_step(optimizer, closure,
+                     {.state_tensors = state_tensors,
+                      .unfused = [&] { optimizer.Stock::step(); },
+                      .fused = [&](const GradientScaling& left) { fused_step(optimizer, left); },
+                      .begin = [&](const at::Tensor& verdict) { count_skip(optimizer, verdict); },
+                      .constants = constants},
+                     scaling);
+  }
+
+  static void settle(const Ours& optimizer) {
+    SkippedSteps& skipped = optimizer.skipped_;
+    if (skipped.parameters.empty()) return;
+    const std::int64_t count = std::llround(read_number(skipped.count));
+    for (const TensorId parameter : std::exchange(skipped.parameters, {})) {
+      const auto state = optimizer.state().find(parameter);
+      if (state != optimizer.state().end()) static_cast<State&>(*state->second).step() -= count;
+    }
+    skipped.count.zero_();
+  }
+
+ private:
+  static std::vector<at::Tensor> state_tensors(torch::optim::OptimizerParamState& untyped) {
+    const auto& state = static_cast<const State&>(untyped);
+    return {state.exp_avg(), state.exp_avg_sq(), state.max_exp_avg_sq()};
+  }
+
+  static std::vector<double> constants(const torch::optim::OptimizerOptions& untyped) {
+    const auto& options = static_cast<const Options&>(untyped);
+    return {std::get<0>(options.betas()), std::get<1>(options.betas()), options.weight_decay(),
+            options.eps(), options.amsgrad() ? 1.0 : 0.0};
+  }
+
+  static State& state_of(Ours& optimizer, const at::Tensor& parameter, bool amsgrad) {
+    auto& slot = optimizer.state()[id_of(parameter)];
+    if (!slot) slot = std::make_unique<State>();
+    auto& state = static_cast<State&>(*slot);
+    const auto start_at_zero = [&](at::Tensor& moment) {
+      if (!moment.defined()) moment = at::zeros_like(parameter);
+    };
+    start_at_zero(state.exp_avg());
+    start_at_zero(state.exp_avg_sq());
+    if (amsgrad) start_at_zero(state.max_exp_avg_sq());
+    return state;
+  }
+
+  static void count_skip(Ours& optimizer, const at::Tensor& has_overflowed) {
+    std::vector<TensorId> stepping;
+    for (const at::Tensor& parameter :
+         has_overflowed.defined() ? parameters_of(optimizer) : std::vector<at::Tensor>()) {
+      if (parameter.grad().defined()) stepping.push_back(id_of(parameter));
+    }
+    std::ranges::sort(stepping);
+    stepping.erase(std::ranges::unique(stepping).begin(), stepping.end());
+    Recording::before_each_step([&optimizer, stepping] {
+      if (optimizer.skipped_.parameters == stepping) return;
+      settle(optimizer);
+      optimizer.skipped_.parameters = stepping;
+    });
+    if (stepping.empty()) return;
+    at::Tensor& count = optimizer.skipped_.count;
+    if (!count.defined()) count = at::zeros_like(has_overflowed);
+    count.add_(has_overflowed);
+    if (Recording* recording = Recording::current()) {
+      recording->state["the count of skipped steps"].push_back(count);
+    }
+  }
+
+  static void fused_step(Ours& optimizer, const GradientScaling& scaling) {
+    for (std::size_t group = 0; group < optimizer.param_groups().size(); ++group) {
+      const auto& options = static_cast<const Options&>(optimizer.param_groups()[group].options());
+      std::map<std::tuple<std::int64_t, c10::DeviceIndex, at::ScalarType>, AdamCall> calls;
+      for (const at::Tensor& parameter : optimizer.param_groups()[group].params()) {
+        State& state = state_of(optimizer, parameter, options.amsgrad());
+        AdamCall& call = calls[{state.step(), parameter.get_device(), parameter.scalar_type()}];
+        call.parameters.push_back(parameter);
+        call.gradients.push_back(parameter.grad());
+        call.averages.push_back(state.exp_avg());
+        call.squares.push_back(state.exp_avg_sq());
+        if (options.amsgrad()) call.max_squares.push_back(state.max_exp_avg_sq());
+        call.steps.push_back(&state.step());
+      }
+      for (const auto& item : calls) run_kernel(optimizer, group, item.second, scaling);
+    }
+  }
+
+  static void run_kernel(Ours& optimizer, std::size_t group, const AdamCall& call,
+                         const GradientScaling& scaling) {
+    Recording::before_each_step([steps = call.steps, parameters = call.parameters] {
+      for (std::int64_t* step : steps) ++*step;
+      std::ranges::for_each(parameters, bump_version);  // The kernel omits this.
+    });
+    const c10::Device device = call.parameters[0].device();
+    at::Tensor step =
+        Recording::number([first = call.steps[0]] { return static_cast<double>(*first); }, device);
+    if (scaling.has_overflowed.defined()) step = step - optimizer.skipped_.count.to(device);
+    const auto& options = static_cast<const Options&>(optimizer.param_groups()[group].options());
+    const GradientScaling here = scaling.on(device);
+    with_learning_rate(optimizer, group, device, [&](const auto& rate) {
+      fused_adam<kIsAdamW>(
+          call.parameters, call.gradients, call.averages, call.squares, call.max_squares,
+          std::vector(call.parameters.size(), step), rate, std::get<0>(options.betas()),
+          std::get<1>(options.betas()), options.weight_decay(), options.eps(), options.amsgrad(),
+          /*maximize=*/false, if_defined(here.divisor), if_defined(here.has_overflowed));
+    });
+  }
+};
+
+using AdamWSteps = detail::AdamSteps<AdamW>;
+using PlainAdamSteps = detail::AdamSteps<Adam>;
+
+torch::Tensor AdamW::step(LossClosure closure) { return AdamWSteps::step(*this, closure, {}); }
+torch::Tensor Adam::step(LossClosure closure) { return PlainAdamSteps::step(*this, closure, {}); }
 
 void AdamW::save(torch::serialize::OutputArchive& archive) const {
+  AdamWSteps::settle(*this);
   warn_if_state_is_sharded(*this);
   torch::optim::AdamW::save(archive);
 }
 
 void Adam::save(torch::serialize::OutputArchive& archive) const {
+  PlainAdamSteps::settle(*this);
   warn_if_state_is_sharded(*this);
   torch::optim::Adam::save(archive);
 }
 
-torch::Tensor Adam::step(LossClosure closure) {
-  return adam_step<torch::optim::AdamOptions, torch::optim::AdamParamState, torch::optim::Adam>(
-      *this, closure, kFusedAdam);
+void AdamW::load(torch::serialize::InputArchive& archive) {
+  AdamWSteps::settle(*this);
+  torch::optim::AdamW::load(archive);
+}
+
+void Adam::load(torch::serialize::InputArchive& archive) {
+  PlainAdamSteps::settle(*this);
+  torch::optim::Adam::load(archive);
+}
+
+bool try_adam_step(torch::optim::Optimizer& optimizer, const GradientScaling& scaling) {
+  if (typeid(optimizer) == typeid(AdamW)) {
+    AdamWSteps::step(static_cast<AdamW&>(optimizer), nullptr, scaling);
+  } else if (typeid(optimizer) == typeid(Adam)) {
+    PlainAdamSteps::step(static_cast<Adam&>(optimizer), nullptr, scaling);
+  } else {
+    return false;
+  }
+  return true;
+}
+
+void settle_skipped_steps(const torch::optim::Optimizer& optimizer) {
+  if (const auto* ours = dynamic_cast<const AdamW*>(&optimizer)) AdamWSteps::settle(*ours);
+  if (const auto* ours = dynamic_cast<const Adam*>(&optimizer)) PlainAdamSteps::settle(*ours);
 }
 
 }  // namespace ddplaunch

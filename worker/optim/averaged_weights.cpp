@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "common/error.h"
+#include "worker/capture/recording.h"
 #include "worker/model/parameter_registry.h"
 
 namespace ddplaunch {
@@ -46,6 +47,7 @@ void AveragedWeights::update(double decay) {
 }
 
 AveragedWeights::Applied AveragedWeights::apply() {
+  refuse_in_captured_step("it applies averaged weights", "Apply them around the call.");
   not_applied(averages_, "apply");
   return Applied(averages_);
 }

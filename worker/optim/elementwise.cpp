@@ -47,13 +47,12 @@ torch::Tensor ElementwiseOptimizer::step(LossClosure closure) {
            .lr = param_groups_[group].options().get_lr(),
            .group = group});
   };
-  return take_step(*this, closure, own_state_of, [&] {
+  const auto update_all = [&] {
     for (std::size_t group = 0; group < param_groups_.size(); ++group) {
-      for (const at::Tensor& parameter : param_groups_[group].params()) {
-        if (parameter.grad().defined()) update(parameter, group);
-      }
+      for (const at::Tensor& parameter : param_groups_[group].params()) update(parameter, group);
     }
-  });
+  };
+  return take_step(*this, closure, {.state_tensors = own_state_of, .unfused = update_all});
 }
 
 }  // namespace ddplaunch

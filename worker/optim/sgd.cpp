@@ -4,7 +4,9 @@
 #include <algorithm>
 #include <map>
 #include <tuple>
+#include <typeinfo>
 
+#include "worker/capture/recording.h"
 #include "worker/optim/step.h"
 
 namespace ddplaunch {
@@ -30,12 +32,12 @@ bool has_16_bits_on_the_cpu(const torch::optim::OptimizerParamGroup& group) {
   });
 }
 
-void fused_step(torch::optim::Optimizer& optimizer,
-                const torch::optim::OptimizerParamGroup& group) {
+void fused_step(torch::optim::Optimizer& optimizer, std::size_t number,
+                const GradientScaling& scaling) {
+  const torch::optim::OptimizerParamGroup& group = optimizer.param_groups()[number];
   const auto& options = static_cast<const torch::optim::SGDOptions&>(group.options());
   std::map<std::tuple<bool, c10::DeviceIndex, at::ScalarType>, SgdCall> calls;
   for (const at::Tensor& parameter : group.params()) {
-    if (!parameter.grad().defined()) continue;
     at::Tensor momentum;
     bool is_first_step = false;
     if (options.momentum() != 0) {
@@ -52,11 +54,35 @@ void fused_step(torch::optim::Optimizer& optimizer,
     if (momentum.defined()) call.momenta.push_back(momentum);
   }
   for (const auto& [key, call] : calls) {
-    kFusedSgd(call.parameters, call.gradients, call.momenta, options.weight_decay(),
-              options.momentum(), options.lr(), options.dampening(), options.nesterov(),
-              /*maximize=*/false, /*is_first_step=*/std::get<0>(key));
-    std::ranges::for_each(call.parameters, bump_version);  // The kernel omits this.
+    const c10::Device device = call.parameters[0].device();
+    const GradientScaling here = scaling.on(device);
+    with_learning_rate(optimizer, number, device, [&](const auto& rate) {
+      kFusedSgd(call.parameters, call.gradients, call.momenta, options.weight_decay(),
+                options.momentum(), rate, options.dampening(), options.nesterov(),
+                /*maximize=*/false, /*is_first_step=*/std::get<0>(key), if_defined(here.divisor),
+                if_defined(here.has_overflowed));
+    });
+    Recording::before_each_step([parameters = call.parameters] {
+      std::ranges::for_each(parameters, bump_version);  // The kernel omits this.
+    });
   }
+}
+
+// A first step ignores the dampening, so the host must know whether that step was skipped.
+bool has_first_step_with_dampening(const torch::optim::Optimizer& optimizer) {
+  return std::ranges::any_of(optimizer.param_groups(), [&](const auto& group) {
+    const auto& options = static_cast<const torch::optim::SGDOptions&>(group.options());
+    return options.dampening() != 0 && options.momentum() != 0 &&
+           std::ranges::any_of(group.params(), [&](const at::Tensor& parameter) {
+             return parameter.grad().defined() && optimizer.state().count(id_of(parameter)) == 0;
+           });
+  });
+}
+
+std::vector<double> sgd_constants(const torch::optim::OptimizerOptions& untyped) {
+  const auto& options = static_cast<const torch::optim::SGDOptions&>(untyped);
+  return {options.weight_decay(), options.momentum(), options.dampening(),
+          options.nesterov() ? 1.0 : 0.0};
 }
 
 // LibTorch cannot add a dense tensor to a sparse one. Checkpoints of version 0.3 restore sparse
@@ -77,18 +103,35 @@ void match_sparse_momentum(torch::optim::Optimizer& optimizer) {
   }
 }
 
+UpdateRule rule_of(SGD& optimizer) {
+  return {.state_tensors = momentum_of,
+          .unfused =
+              [&optimizer] {
+                match_sparse_momentum(optimizer);
+                optimizer.torch::optim::SGD::step();
+              },
+          .fused =
+              [&optimizer](const GradientScaling& scaling) {
+                for (std::size_t group = 0; group < optimizer.param_groups().size(); ++group) {
+                  fused_step(optimizer, group, scaling);
+                }
+              },
+          .can_fuse =
+              [&optimizer] {
+                return std::ranges::none_of(optimizer.param_groups(), has_16_bits_on_the_cpu);
+              },
+          .can_skip_on_device = [&optimizer] { return !has_first_step_with_dampening(optimizer); },
+          .constants = sgd_constants};
+}
+
 }  // namespace
 
-torch::Tensor SGD::step(LossClosure closure) {
-  return take_step(*this, closure, momentum_of, [&] {
-    if (can_fuse(*this, momentum_of) &&
-        std::ranges::none_of(param_groups(), has_16_bits_on_the_cpu)) {
-      for (const auto& group : param_groups()) fused_step(*this, group);
-    } else {
-      match_sparse_momentum(*this);
-      torch::optim::SGD::step();
-    }
-  });
+torch::Tensor SGD::step(LossClosure closure) { return take_step(*this, closure, rule_of(*this)); }
+
+bool try_sgd_step(torch::optim::Optimizer& optimizer, const GradientScaling& scaling) {
+  if (typeid(optimizer) != typeid(SGD)) return false;
+  take_step(optimizer, nullptr, rule_of(static_cast<SGD&>(optimizer)), scaling);
+  return true;
 }
 
 void SGD::save(torch::serialize::OutputArchive& archive) const {

@@ -7,21 +7,64 @@
 
 #include "worker/compat/tensors.h"
 
-// What the fused optimizers have in common.
+// What the optimizers have in common.
 namespace ddplaunch {
 
 using StateTensors = std::function<std::vector<at::Tensor>(torch::optim::OptimizerParamState&)>;
 
-// Runs the closure, if there is one, and returns its loss. Throws if a gradient was never reduced.
-// Otherwise it calls `update`, which sees only this rank's shard of each ZeRO parameter, and then
-// all-gathers those parameters. `update` sees a tied weight once.
-at::Tensor take_step(torch::optim::Optimizer& optimizer,
-                     const torch::optim::Optimizer::LossClosure& closure,
-                     const StateTensors& state_tensors, const std::function<void()>& update);
+// Floats that a step takes from the device. Each may be undefined.
+struct GradientScaling {
+  at::Tensor divisor{};         // Of every gradient.
+  at::Tensor has_overflowed{};  // If it is 1, the step changes nothing.
 
-// Whether LibTorch's fused kernels are right for every parameter that has a gradient. They read a
-// parameter, its gradient and its state as flat arrays, and do not check that the layouts agree.
-bool can_fuse(const torch::optim::Optimizer& optimizer, const StateTensors& state_tensors);
+  // For a fused kernel.
+  GradientScaling on(c10::Device device) const;
+};
+
+// How one kind of optimizer changes the parameters in its groups. The groups then hold only one
+// bucket of their parameters, with this rank's shard of each ZeRO parameter and a tied weight once.
+struct UpdateRule {
+  StateTensors state_tensors;
+  std::function<void()> unfused;
+  // The rest is for an optimizer that has a fused kernel.
+  std::function<void(const GradientScaling&)> fused{};
+  std::function<bool()> can_fuse{};
+  // Called once before the buckets, if the step is taken or may be. `has_overflowed` is defined if
+  // only the fused kernel will know.
+  std::function<void(const at::Tensor& has_overflowed)> begin{};
+  std::function<bool()> can_skip_on_device{};
+  // A group's options, apart from the rate. A captured graph holds them as constants.
+  std::function<std::vector<double>(const torch::optim::OptimizerOptions&)> constants{};
+};
+
+// Runs the closure, if there is one, and returns its loss. Throws if a gradient was never reduced.
+// Otherwise it updates the parameters, and all-gathers those of ZeRO.
+at::Tensor take_step(torch::optim::Optimizer& optimizer,
+                     const torch::optim::Optimizer::LossClosure& closure, const UpdateRule& rule,
+                     const GradientScaling& scaling = {});
+
+// Undefined unless a graph may capture the step.
+at::Tensor learning_rate_on(torch::optim::Optimizer& optimizer, std::size_t group,
+                            c10::Device device);
+
+// Calls kernel(rate), with that tensor or with a double.
+template <class Kernel>
+void with_learning_rate(torch::optim::Optimizer& optimizer, std::size_t group, c10::Device device,
+                        Kernel kernel) {
+  const at::Tensor rate = learning_rate_on(optimizer, group, device);
+  rate.defined() ? kernel(rate) : kernel(optimizer.param_groups()[group].options().get_lr());
+}
+
+// Each takes a step and returns true, if the optimizer is exactly one of its classes of ours.
+bool try_adam_step(torch::optim::Optimizer& optimizer, const GradientScaling& scaling);
+bool try_sgd_step(torch::optim::Optimizer& optimizer, const GradientScaling& scaling);
+// Any optimizer's step. It waits for the device only to skip a step that is not fused.
+void step_scaled(torch::optim::Optimizer& optimizer, const GradientScaling& scaling);
+
+// Takes the steps that the device has skipped out of Adam's counts. It waits if there may be any.
+void settle_skipped_steps(const torch::optim::Optimizer& optimizer);
+
+std::vector<at::Tensor> parameters_of(const torch::optim::Optimizer& optimizer);
 
 // For torch::save, which is local and so can write only this rank's shards of the state.
 void warn_if_state_is_sharded(const torch::optim::Optimizer& optimizer);

@@ -35,15 +35,11 @@ enum ReplicaCount : std::uint8_t {
   kWantsReduction = 0,
   kTrainableSetChanged = 1,
   kBuffersResized = 2,
-  kWeight = 3,
+  kHasNominalWeight = 3,
+  kWeight = 4,
   kWeightOfExtraTerms = kWeight + kWeightCounts,
   kIsUsed = kWeightOfExtraTerms + kWeightCounts,
 };
-
-AccumulatedWeight with_this_call(const BackwardState& state, AccumulatedWeight accumulated) {
-  (state.is_extra_term ? accumulated.sum_of_extra_terms : accumulated.sum) += state.weight;
-  return accumulated;
-}
 
 bool counts_uses(const ReplicaState& replica) {
   return replica.find_unused || std::ranges::any_of(replica.parameters, &ParameterState::is_fsdp);
@@ -103,6 +99,8 @@ ReplicaPlan plan_reduction(const BackwardState& state, const ReplicaState& repli
   return {.takes_part = true,
           .trainable_set_has_changed = totals[kTrainableSetChanged] > 0,
           .has_resized_buffers = totals[kBuffersResized] > 0,
+          .has_nominal_weight = totals[kHasNominalWeight] > 0,
+          .total_weight = total,
           .new_gradient_scale = ratio(call_weight, total),
           .local_gradient_scale = ratio(replica.accumulated.divisor, total),
           .parameters = plan_parameters(state, replica, totals)};
@@ -136,6 +134,12 @@ bool ReplicaState::has_local_gradients() const {
   return std::ranges::any_of(parameters, &ParameterState::has_local_gradient);
 }
 
+AccumulatedWeight with_this_call(const BackwardState& state, AccumulatedWeight accumulated) {
+  (state.is_extra_term ? accumulated.sum_of_extra_terms : accumulated.sum) += state.weight;
+  accumulated.is_nominal = accumulated.is_nominal || state.is_weight_nominal;
+  return accumulated;
+}
+
 std::vector<std::int64_t> handshake_counts(const BackwardState& state) {
   std::vector<std::int64_t> counts;
   add_weight(state.weight, counts);
@@ -147,12 +151,34 @@ std::vector<std::int64_t> handshake_counts(const BackwardState& state) {
     add_flag(replica.trainable_set_has_changed);
     add_flag(replica.has_resized_buffers);
     const AccumulatedWeight accumulated = with_this_call(state, replica.accumulated);
+    add_flag(accumulated.is_nominal);
     add_weight(accumulated.sum, counts);
     add_weight(accumulated.sum_of_extra_terms, counts);
     if (!counts_uses(replica)) continue;
     for (const ParameterState& parameter : replica.parameters) {
       add_flag(((state.weight > 0 || state.others_need_gradients) && parameter.is_reached) ||
                parameter.has_local_gradient);
+    }
+  }
+  return counts;
+}
+
+double nominal_weight_for(Totals totals) {
+  return std::ldexp(1, std::ilogb(std::max(1.0, weight_at(totals, 0))));
+}
+
+std::vector<std::int64_t> with_nominal_weights(const BackwardState& state,
+                                               std::vector<std::int64_t> counts, double weight) {
+  std::vector<std::int64_t> nominal;
+  add_weight(weight, nominal);
+  auto next = std::ranges::copy(nominal, counts.begin()).out;
+  for (const ReplicaState& replica : state.replicas) {
+    next[kHasNominalWeight] = 1;
+    std::ranges::copy(nominal, next + kWeight);
+    next += kIsUsed;
+    if (!counts_uses(replica)) continue;
+    for (const ParameterState& parameter : replica.parameters) {
+      *next++ = parameter.is_reached ? 1 : 0;
     }
   }
   return counts;

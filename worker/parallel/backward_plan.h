@@ -14,7 +14,8 @@ namespace ddplaunch {
 struct AccumulatedWeight {
   double sum = 0;
   double sum_of_extra_terms = 0;
-  double divisor = 0;  // .grad() holds Σ weight·gradient / divisor.
+  double divisor = 0;       // .grad() holds Σ weight·gradient / divisor.
+  bool is_nominal = false;  // The sums have a 1 for each weight that is on the device.
 };
 
 struct ParameterState {
@@ -43,6 +44,7 @@ struct ReplicaState {
 struct BackwardState {
   std::vector<ReplicaState> replicas{};
   double weight = 1;
+  bool is_weight_nominal = false;  // It is 1, as the true one is on the device.
   bool is_extra_term = false;
   bool sync = true;
   double loss_scale = 1;
@@ -65,9 +67,11 @@ struct ReplicaPlan {
   bool takes_part = false;
   bool trainable_set_has_changed = false;  // On any rank.
   bool has_resized_buffers = false;        // On any rank.
-  double new_gradient_scale = 1;           // For the gradients that autograd computes now.
-  double local_gradient_scale = 1;         // For the accumulated gradients, before they are summed.
-  AccumulatedWeight accumulated{};         // After this call.
+  bool has_nominal_weight = false;  // On any rank, so the reduced gradients need a correction.
+  double total_weight = 0;          // What a reduction divides by.
+  double new_gradient_scale = 1;    // For the gradients that autograd computes now.
+  double local_gradient_scale = 1;  // For the accumulated gradients, before they are summed.
+  AccumulatedWeight accumulated{};  // After this call.
   std::vector<ParameterPlan> parameters{};
 };
 
@@ -86,7 +90,15 @@ struct BackwardPlan {
 inline constexpr double kMinWeight = 1e-12;
 inline constexpr double kMaxWeight = 1e15;
 
+AccumulatedWeight with_this_call(const BackwardState& state, AccumulatedWeight accumulated);
+
 std::vector<std::int64_t> handshake_counts(const BackwardState& state);
+
+// A static graph plans without the other ranks' counts. It takes every total weight to be one power
+// of two. The choice of that changes no bit of the result, and only keeps half precision in range.
+double nominal_weight_for(std::span<const std::int64_t> totals);
+std::vector<std::int64_t> with_nominal_weights(const BackwardState& state,
+                                               std::vector<std::int64_t> counts, double weight);
 
 bool any_rank_has_weight(std::span<const std::int64_t> totals);
 

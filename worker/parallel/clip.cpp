@@ -3,6 +3,7 @@
 #include <cmath>
 #include <unordered_set>
 
+#include "worker/capture/recording.h"
 #include "worker/comm/collectives.h"
 #include "worker/comm/tensor_groups.h"
 #include "worker/device/device.h"
@@ -32,8 +33,8 @@ Gradients distinct_gradients(ParameterRegistry& registry, const Tensors& paramet
   return gradients;
 }
 
-double joint_norm(Tensors gradients) {
-  if (gradients.empty()) return 0;
+// The norm of each gradient, on the first one's device.
+at::Tensor norm_of_each(Tensors gradients) {
   for (at::Tensor& gradient : gradients) {
     if (gradient.is_sparse()) gradient = gradient.coalesce().values();
   }
@@ -43,9 +44,31 @@ double joint_norm(Tensors gradients) {
     const at::ScalarType precise = at::promote_types(tensors[0].scalar_type(), at::kFloat);
     norms.push_back(at::stack(kForeachNorm(tensors, 2, precise)).to(gradients[0].device()));
   }
-  const at::Tensor all = norms.size() == 1 ? norms[0] : at::cat(norms);
+  return norms.size() == 1 ? norms[0] : at::cat(norms);
+}
+
+double joint_norm(const Tensors& gradients) {
+  if (gradients.empty()) return 0;
+  const at::Tensor all = norm_of_each(gradients);
   synchronize_stream(all.device());
   return all.cpu().to(at::kDouble).norm().item<double>();
+}
+
+// Calls multiply(gradients) for each dtype and device.
+template <class Multiply>
+void multiply_gradients(const Tensors& parameters, Multiply multiply) {
+  Tensors gradients;
+  std::unordered_set<TensorId> seen;
+  for (const at::Tensor& parameter : parameters) {
+    if (parameter.grad().defined() && seen.insert(id_of(parameter)).second) {
+      gradients.push_back(parameter.grad());
+    }
+  }
+  const at::NoGradGuard no_grad;
+  const BypassShardGuards all_are_scaled_alike;
+  for (const Indices& indices : group_by(gradients, dtype_and_device)) {
+    multiply(select(gradients, indices));
+  }
 }
 
 double norm_over_ranks(const ProcessGroup& group, const Gradients& gradients, const char* caller) {
@@ -72,19 +95,65 @@ double clip_grad_norm(const ProcessGroup& group, ParameterRegistry& registry,
   if (std::isnan(max) || max < 0) {
     throw Error("clip_grad_norm's limit is {}, but a norm is never below 0.", max);
   }
-  Gradients gradients = distinct_gradients(registry, parameters);
-  const double norm = norm_over_ranks(group, gradients, "ctx.clip_grad_norm");
+  const double norm = gradient_norm(group, registry, parameters, "ctx.clip_grad_norm");
   const double scale = max / (norm + kNormEpsilon);
-  const bool must_scale = scale < 1 || std::isnan(norm);
-  if (!must_scale) return norm;
-
-  const at::NoGradGuard no_grad;
-  const BypassShardGuards all_are_scaled_alike;
-  gradients.full.insert(gradients.full.end(), gradients.shards.begin(), gradients.shards.end());
-  for (const Indices& indices : group_by(gradients.full, dtype_and_device)) {
-    kForeachMul(select(gradients.full, indices), scale);
-  }
+  if (scale < 1 || std::isnan(norm)) scale_gradients(parameters, scale);
   return norm;
+}
+
+at::Tensor gradient_norm_on_device(const ProcessGroup& group, ParameterRegistry& registry,
+                                   const Tensors& parameters, const char* caller) {
+  Gradients gradients = distinct_gradients(registry, parameters);
+  const bool has_shards = !gradients.shards.empty();
+  // Full gradients are equal, but different processors round their norm differently. Use rank 0's.
+  Tensors own = std::move(gradients.shards);
+  if (group.rank() == 0) own.insert(own.end(), gradients.full.begin(), gradients.full.end());
+  const at::NoGradGuard no_grad;
+  const BypassShardGuards shards_are_summed;
+  const auto as_float = at::device(group.device()).dtype(at::kFloat);
+  at::Tensor norm = own.empty() ? at::zeros({}, as_float) : norm_of_each(own).norm().to(as_float);
+  if (group.size() > 1) {
+    norm = start_all_reduce(group, caller, {(has_shards ? norm.square_() : norm).view(1)},
+                            /*in_bfloat16=*/false)()[0]
+               .squeeze();
+    if (has_shards) norm.sqrt_();
+  }
+  if (Recording* recording = Recording::current()) recording->trace().add_own(norm);
+  return norm;
+}
+
+at::Tensor clipping_divisor(const at::Tensor& norm, double max) {
+  if (std::isnan(max) || max <= 0) {
+    throw Error("the limit of the gradients' norm is {}. Give a number above 0.", max);
+  }
+  if (Recording* recording = Recording::current()) {
+    recording->trace().add(fmt::format("a clipping to {}", max));
+  }
+  if (std::isinf(max)) return {};
+  at::Tensor divisor = at::rsub(norm, kNormEpsilon / max, -1 / max).clamp_min_(1);
+  return divisor.is_cpu() && divisor.item<float>() == 1 ? at::Tensor() : divisor;
+}
+
+at::Tensor clip_grad_norm_on_device(const ProcessGroup& group, ParameterRegistry& registry,
+                                    const Tensors& parameters, double max) {
+  at::Tensor norm =
+      gradient_norm_on_device(group, registry, parameters, "ctx.clip_grad_norm_on_device");
+  const at::Tensor divisor = clipping_divisor(norm, max);
+  if (divisor.defined()) scale_gradients(parameters, divisor.reciprocal());
+  return norm;
+}
+
+void scale_gradients(const Tensors& parameters, double factor) {
+  if (factor == 1) return;
+  multiply_gradients(parameters, [&](const Tensors& alike) { kForeachMul(alike, factor); });
+}
+
+// The kernel for many tensors needs the factor in their dtype, and 16 bits are too few for it.
+void scale_gradients(const Tensors& parameters, const at::Tensor& factor) {
+  multiply_gradients(parameters, [&](const Tensors& alike) {
+    const at::ScalarType precise = at::promote_types(alike[0].scalar_type(), at::kFloat);
+    kForeachMul(alike, factor.to(alike[0].device(), precise));
+  });
 }
 
 }  // namespace ddplaunch

@@ -2,48 +2,40 @@
 
 #include <ddplaunch/options.h>
 
-#include <array>
 #include <deque>
 #include <functional>
-#include <optional>
 
-#include "worker/autograd/gradient_hooks.h"
 #include "worker/fsdp/scheduler.h"
 #include "worker/parallel/finite_check.h"
-#include "worker/parallel/random_streams.h"
+#include "worker/parallel/handshake.h"
+#include "worker/parallel/loss_scale.h"
 #include "worker/parallel/replica.h"
+#include "worker/parallel/static_graph.h"
 #include "worker/parallel/step_skipper.h"
 
 namespace ddplaunch {
 
-// Requests to save or to stop. They are summed in each backward's handshake, so that ctx.step
-// usually needs no collective of its own.
-struct ControlFlags {
-  using Values = std::array<std::int64_t, 4>;
-
-  std::function<Values()> read;  // Set on all ranks or on none.
-  std::optional<Values> totals;  // From the latest handshake.
-};
-
-// Owns the replicas, and carries out the plan of each backward.
+// Owns the replicas, and all that lasts from one backward to the next.
 class DataParallel {
  public:
+  // A weight that is on the device is given as 1.
   using OnBackward = std::function<void(const at::Tensor& loss, double weight)>;
 
   DataParallel(World& world, ParameterRegistry& registry, RandomStreams& random,
                ControlFlags& control, OnBackward on_backward)
       : world_(world),
         registry_(registry),
-        random_(random),
-        control_(control),
-        on_backward_(std::move(on_backward)) {}
+        on_backward_(std::move(on_backward)),
+        handshake_(group(), random, control, finite_check_) {}
 
-  // As Context's functions of the same names.
+  // As Context's functions of the same names. The second is defined in backward.cpp.
   Replica& replicate(Model model, const ReplicaOptions& options);
   void backward(const at::Tensor& loss, const BackwardOptions& options,
-                std::optional<double> loss_scale = std::nullopt);
+                const detail::LossScale* loss_scale = nullptr);
   // Collective. Call it when the optimizer has taken this step.
   void on_step(std::int64_t step);
+  // Collective. A handshake outside of a backward, which returns the sums of `counts`.
+  std::vector<std::int64_t> agree(std::vector<std::int64_t> counts, const char* caller);
 
   // Collective.
   FsdpScheduler::Block shard(torch::nn::Module& block);
@@ -55,24 +47,14 @@ class DataParallel {
   FiniteCheck& finite_check() { return finite_check_; }
 
  private:
-  struct Call;
+  class Backward;
 
   void require_not_replicated(const Model& model) const;
   void register_replicas();
   void release_unused_replicas();
-  void describe_replicas(Tensors leaves, Call& call);
-  std::vector<std::int64_t> handshake(const Call& call);
-  void begin_replicas(Call& call);
-  void begin_parameters(Replica& replica, const ReplicaState& state, const ReplicaPlan& plan,
-                        Call& call) const;
-  void hook_other_leaves(const Call& call, TemporaryHooks& hooks);
-  void run_autograd(Call& call);
-  void end_replicas(const Call& call);
 
   World& world_;
   ParameterRegistry& registry_;
-  RandomStreams& random_;
-  ControlFlags& control_;
   OnBackward on_backward_;
   BucketQueue queue_;
   std::deque<Replica> all_replicas_;
@@ -81,6 +63,8 @@ class DataParallel {
   FsdpScheduler fsdp_;
   FiniteCheck finite_check_{group(), replicas_};
   StepSkipper skipper_{group(), registry_};
+  Handshake handshake_;
+  StaticGraph static_graph_;
   bool was_interrupted_ = false;
 };
 

@@ -1,6 +1,5 @@
 #include "worker/parallel/finite_check.h"
 
-#include <ATen/DeviceAccelerator.h>
 #include <ddplaunch/failure.h>
 #include <fmt/ranges.h>
 
@@ -11,7 +10,6 @@
 
 #include "worker/comm/collectives.h"
 #include "worker/comm/tensor_groups.h"
-#include "worker/device/device.h"
 #include "worker/formats/non_finite.h"
 
 namespace ddplaunch {
@@ -44,9 +42,7 @@ at::Tensor norms_of(const Tensors& alike) {
 
 bool is_finite_now(const at::Tensor& tensor) {
   if (!tensor.is_cpu()) {  // Usually the norm shows it, and saves the copy.
-    const at::Tensor norm = norms_of({tensor});
-    synchronize_stream(tensor.device());
-    if (part_is_finite(norm.cpu(), 0, 1)) return true;
+    if (part_is_finite(Download(norms_of({tensor})).values(), 0, 1)) return true;
   }
   return part_is_finite(tensor.detach().cpu(), 0, 1);
 }
@@ -124,26 +120,19 @@ void FiniteCheck::start_on_devices(const std::vector<const Parameter*>& paramete
   Tensors tensors;
   for (const Parameter* parameter : parameters) tensors.push_back(parameter->tensor());
   for (const Indices& indices : group_by(tensors, dtype_and_device)) {
-    const at::Tensor& first = tensors[indices[0]];
-    const at::Tensor norms = norms_of(select(tensors, indices));
-    Pending& pending = pending_.emplace_back(
-        step_, select(parameters, indices),
-        at::empty(norms.sizes(), norms.options().device(at::kCPU).pinned_memory(true)),
-        c10::Event(first.device().type()));
-    pending.norms.copy_(norms, /*non_blocking=*/true);
-    pending.arrived.record(at::accelerator::getCurrentStream(first.device().index()));
+    pending_.emplace_back(step_, select(parameters, indices),
+                          Download(norms_of(select(tensors, indices))));
   }
 }
 
 void FiniteCheck::collect(bool wait) {
   for (; !pending_.empty(); pending_.pop_front()) {
     const Pending& pending = pending_.front();
-    if (!wait && !pending.arrived.query()) return;
-    if (wait) synchronize(pending.arrived);
-    if (part_is_finite(pending.norms, 0, 1)) continue;
+    if (!wait && !pending.norms.has_arrived()) return;
+    const at::Tensor& norms = pending.norms.values();
+    if (part_is_finite(norms, 0, 1)) continue;
     for (int index = 0; index < std::ssize(pending.parameters); ++index) {
-      if (part_is_finite(pending.norms, index, static_cast<int>(pending.parameters.size())))
-        continue;
+      if (part_is_finite(norms, index, static_cast<int>(norms.numel()))) continue;
       findings_.push_back({pending.step, pending.parameters[static_cast<std::size_t>(index)]});
     }
   }

@@ -1,13 +1,12 @@
 #pragma once
 
-#include <c10/core/Event.h>
-
 #include <deque>
 #include <optional>
 #include <string>
 #include <unordered_set>
 #include <vector>
 
+#include "worker/device/transfers.h"
 #include "worker/parallel/replica.h"
 
 namespace ddplaunch {
@@ -47,8 +46,7 @@ class FiniteCheck {
   struct Pending {
     std::int64_t step;
     std::vector<const Parameter*> parameters;
-    at::Tensor norms;
-    c10::Event arrived;
+    Download norms;
   };
 
   void check(bool with_sparse);

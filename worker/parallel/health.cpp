@@ -11,27 +11,8 @@
 namespace ddplaunch {
 namespace {
 
-std::string checksums_of(const std::vector<const Parameter*>& parameters, c10::Device device) {
-  if (parameters.empty()) return {};
-  std::vector<at::Tensor> sums;
-  sums.reserve(parameters.size());
-  for (const Parameter* parameter : parameters) {
-    sums.push_back(parameter->is_fsdp() ? at::zeros({}, at::device(device).dtype(at::kInt))
-                                        : checksum_of(parameter->tensor()).to(device));
-  }
-  const at::Tensor on_device = at::stack(sums);
-  synchronize_stream(device);
-  const at::Tensor all = on_device.cpu();
-  auto* sum = all.mutable_data_ptr<int>();
-  for (const Parameter* parameter : parameters) {
-    const ShardSpec* sharding = parameter->sharding();
-    if (sharding != nullptr) {
-      *sum ^= static_cast<int>(std::hash<float>()(static_cast<float>(sharding->latest_rate)));
-    }
-    ++sum;
-  }
-  return {static_cast<const char*>(all.const_data_ptr()), all.nbytes()};
-}
+// By then a GPU has computed the checksums, unless the host is far ahead of it.
+constexpr int kStepsUntilComparison = 3;
 
 }  // namespace
 
@@ -45,15 +26,42 @@ Stragglers::Period HealthCheck::take_period() {
 }
 
 void HealthCheck::on_step(std::int64_t step) {
-  if (group_.size() == 1 || (step != 1 && step != 10 && step % 100 != 0)) return;
-  const std::int64_t last_step = std::exchange(last_step_, step);
-  std::vector<const Parameter*> parameters;
+  if (group_.size() == 1) return;
+  if (!pending_ && (step == 1 || step == 10 || step % 100 == 0)) pending_ = start_checksums(step);
+  if (!pending_ || pending_->steps_left-- > 0) return;
+  const Checksums due = std::move(*pending_);
+  pending_.reset();
+  compare(due);
+}
+
+HealthCheck::Checksums HealthCheck::start_checksums(std::int64_t step) const {
+  const c10::Device device = group_.device();
+  Checksums started{.step = step, .steps_left = device.is_cpu() ? 0 : kStepsUntilComparison};
+  const at::Tensor none = at::zeros({}, at::device(device).dtype(at::kInt));
+  Tensors sums;
   for (const Replica* replica : parallel_.replicas()) {
     if (!replica->options().check_drift) continue;
-    for (const Parameter& parameter : replica->parameters()) parameters.push_back(&parameter);
+    for (const Parameter& parameter : replica->parameters()) {
+      sums.push_back(parameter.is_fsdp() ? none : checksum_of(parameter.tensor()).to(device));
+      started.names.push_back(parameter.full_name());
+      const ShardSpec* sharding = parameter.sharding();
+      started.rates.push_back(sharding != nullptr ? static_cast<float>(sharding->latest_rate) : 0);
+    }
+  }
+  if (!sums.empty()) started.sums.emplace(at::stack(sums));
+  return started;
+}
+
+void HealthCheck::compare(const Checksums& due) {
+  const std::int64_t step = due.step;
+  const std::int64_t last_step = std::exchange(last_step_, step);
+  std::string checksums;
+  for (std::size_t index = 0; due.sums && index < due.rates.size(); ++index) {
+    const int sum = due.sums->values().const_data_ptr<int>()[index] ^
+                    static_cast<int>(std::hash<float>()(due.rates[index]));
+    checksums.append(reinterpret_cast<const char*>(&sum), sizeof sum);
   }
   const Stragglers::Period period = take_period();
-  const std::string checksums = checksums_of(parameters, group_.device());
 
   // One small all-reduce gives every rank the others' times, and a digest of their checksums.
   const auto ranks = static_cast<std::size_t>(group_.size());
@@ -82,7 +90,7 @@ void HealthCheck::on_step(std::int64_t step) {
       Error("the replicas have drifted apart between steps {} and {}: {} differs on rank {} from "
             "rank {}. Every rank must take the same optimizer steps at the same rate, and change "
             "weights alike. If they are meant to differ, replicate with {{.check_drift = false}}.",
-            last_step, step, parameters.at(index)->full_name(), minority, majority));
+            last_step, step, due.names.at(index), minority, majority));
 }
 
 }  // namespace ddplaunch

@@ -18,12 +18,23 @@ class HealthCheck {
   void on_step(std::int64_t step);
 
  private:
+  struct Checksums {
+    std::int64_t step;
+    int steps_left;
+    std::vector<std::string> names{};
+    std::vector<float> rates{};  // Shards cannot be compared, but their learning rates can.
+    std::optional<Download> sums{};
+  };
+
+  Checksums start_checksums(std::int64_t step) const;
+  void compare(const Checksums& due);
   Stragglers::Period take_period();
 
   const ProcessGroup& group_;
   const StatusReporter& status_;
   const DataParallel& parallel_;
   Stragglers stragglers_;
+  std::optional<Checksums> pending_;
   std::int64_t last_step_ = 0;
   std::chrono::nanoseconds work_clock_{};  // This clock stops while the rank waits for others.
   std::chrono::nanoseconds waited_for_device_{};

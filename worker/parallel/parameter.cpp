@@ -17,6 +17,15 @@ bool is_weight_of_an_rnn(std::string_view name) {
       [&](const char* start) { return name.starts_with(start); });
 }
 
+void add_earlier(const at::Tensor& earlier, at::Tensor& gradient) {
+  if (!earlier.defined()) return;
+  if (!gradient.defined()) {
+    gradient = earlier;
+  } else {
+    gradient = earlier.is_sparse() ? gradient + earlier : earlier.add_(gradient);
+  }
+}
+
 }  // namespace
 
 // Sees each gradient just before it is added to .grad(). torch::autograd::grad does not call it.
@@ -61,8 +70,9 @@ class Parameter::GradientHook final : public torch::autograd::FunctionPreHook {
   std::shared_ptr<HookState> state_;
 };
 
-Parameter::Parameter(const NamedTensor& named, const std::string& model_name, Split split,
-                     const ProcessGroup& group, ParameterRegistry& registry)
+Parameter::Parameter(const NamedTensor& named, const std::string& model_name,
+                     const ReplicaOptions& options, const ProcessGroup& group,
+                     ParameterRegistry& registry)
     : tensor_(named.tensor),
       name_(named.name()),
       unreduced_(&registry.unreduced),
@@ -80,7 +90,8 @@ Parameter::Parameter(const NamedTensor& named, const std::string& model_name, Sp
         "it first.",
         full_name());
   }
-  if (split == Split::kState && !is_fsdp() && !has_sparse_gradient()) {
+  if (is_fsdp()) registry.sharding_of(tensor_)->gathers_16_bit = options.gather_16_bit;
+  if (options.split == Split::kState && !is_fsdp() && !has_sparse_gradient()) {
     sharding_ =
         &registry.add_sharded(tensor_, group, /*is_fsdp=*/false, tensor_.sizes(), full_name());
   }
@@ -141,22 +152,17 @@ bool Parameter::drop_local_gradient_if_cleared() {
   return true;
 }
 
-void Parameter::begin_reduction(double scale, bool is_main) {
+void Parameter::begin_reduction() {
   begin_accumulation();
   local_version_.reset();
   had_reduced_gradient_ = reduced_earlier_.defined();
   unreduced_->remove(tensor_);
+}
 
-  at::Tensor& gradient = tensor_.mutable_grad();
-  if (gradient.defined() && scale != 1) gradient.mul_(scale);
+void Parameter::reduce_earlier_gradient_too(bool is_main) {
   if (sharding_ != nullptr) return;
   const at::Tensor earlier = std::exchange(reduced_earlier_, {});
-  if (!is_main || !earlier.defined()) return;
-  if (!gradient.defined()) {
-    gradient = earlier;
-  } else {
-    gradient = earlier.is_sparse() ? gradient + earlier : earlier.add_(gradient);
-  }
+  if (is_main) add_earlier(earlier, tensor_.mutable_grad());
 }
 
 void Parameter::end_reduction(bool is_used) {
@@ -169,6 +175,7 @@ void Parameter::end_reduction(bool is_used) {
     }
     gradient = with_guard(gradient, sharding_->gradient_guard);
   }
+  add_earlier(std::exchange(reduced_earlier_, {}), gradient);
   if (!is_used && !had_reduced_gradient_) gradient.reset();
 }
 

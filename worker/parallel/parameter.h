@@ -19,7 +19,7 @@ namespace ddplaunch {
 // the two. With ZeRO, .grad() is a shard after a reduction. With FSDP it is always a shard.
 class Parameter {
  public:
-  Parameter(const NamedTensor& named, const std::string& model_name, Split split,
+  Parameter(const NamedTensor& named, const std::string& model_name, const ReplicaOptions& options,
             const ProcessGroup& group, ParameterRegistry& registry);
 
   const at::Tensor& tensor() const { return tensor_; }
@@ -41,6 +41,9 @@ class Parameter {
   };
   // While nothing is expected, a new gradient must have come from a plain loss.backward().
   void expect(std::optional<Expected> expected) { hook_->expected = expected; }
+  bool still_expects_gradient() const {
+    return hook_->expected && hook_->expected->has_gradient && !is_fsdp();
+  }
 
   // Whether the trainer or a graph still holds the tensor. The Parameter's owners hold
   // `references`.
@@ -53,9 +56,10 @@ class Parameter {
   // Returns true if zero_grad() has discarded the local gradient, and then forgets that gradient.
   bool drop_local_gradient_if_cleared();
 
-  // Makes .grad() this rank's term of the sum: the local gradient times `scale`. Rank 0 also adds
-  // the gradient of earlier reductions. Adding it once, and not 1/N on each rank, keeps it exact.
-  void begin_reduction(double scale, bool is_main);
+  // Makes .grad() the local gradient. end_reduction adds the gradient of earlier reductions.
+  void begin_reduction();
+  // Instead, rank 0 adds that to its term now. Adding it once, and not 1/N on each rank, is exact.
+  void reduce_earlier_gradient_too(bool is_main);
   // A parameter that no rank has used keeps having no gradient, as in one process.
   void end_reduction(bool is_used);
 

@@ -37,21 +37,40 @@ at::Tensor flatten_like(const at::Tensor& gradient, const at::Tensor& parameter)
 
 }  // namespace
 
-void BucketQueue::expect(const std::vector<Source>& sources) {
-  sources_.clear();
-  for (const Source source : sources) sources_.push_back({.source = source});
+void BucketQueue::clear() {
+  buckets_.clear();
+  started_ = nodes_run_ = 0;
 }
 
-void BucketQueue::submit(Source source, std::function<void()> start, bool is_last) {
+std::size_t BucketQueue::expect(std::size_t place) {
+  buckets_.push_back({place});
+  return buckets_.size() - 1;
+}
+
+void BucketQueue::submit(std::size_t bucket, std::function<void()> start) {
   const std::scoped_lock lock(mutex_);
-  const auto pending = std::ranges::find(sources_, source, &Pending::source);
-  TORCH_INTERNAL_ASSERT(pending != sources_.end());
-  pending->buckets.push_back(std::move(start));
-  pending->is_complete = is_last;
-  while (!sources_.empty()) {
-    for (const auto& start_next : std::exchange(sources_.front().buckets, {})) start_next();
-    if (!sources_.front().is_complete) break;
-    sources_.pop_front();
+  buckets_.at(bucket).start = std::move(start);
+  start_those_due();
+}
+
+void BucketQueue::require_none_is_late() {
+  const std::scoped_lock lock(mutex_);
+  if (all_have_started() || buckets_[started_].place > nodes_run_) return;
+  throw Error(
+      "a gradient is not ready when its graph says that it is, so the ranks cannot agree on the "
+      "order of their collectives. Run the whole forward on one thread.");
+}
+
+void BucketQueue::count_node() {
+  const std::scoped_lock lock(mutex_);
+  ++nodes_run_;
+  start_those_due();
+}
+
+void BucketQueue::start_those_due() {
+  while (!all_have_started() && buckets_[started_].start &&
+         buckets_[started_].place <= nodes_run_) {
+    std::exchange(buckets_[started_++].start, nullptr)();
   }
 }
 
@@ -85,10 +104,16 @@ Reducer::~Reducer() {
   for (const auto& remove_hook : hook_removers_) remove_hook();
 }
 
-void Reducer::begin() {
-  for (Bucket& bucket : buckets_) bucket.missing = bucket.parameters.size();
+void Reducer::begin(const std::function<std::size_t(const at::Tensor&)>& place_of) {
+  for (Bucket& bucket : buckets_) {
+    bucket.missing = bucket.parameters.size();
+    std::size_t place = 0;
+    for (const std::size_t index : bucket.parameters) {
+      place = std::max(place, place_of(parameters_[index]));
+    }
+    bucket.number_in_queue = queue_.expect(place);
+  }
   is_ready_.assign(parameters_.size(), false);
-  next_bucket_ = 0;
 }
 
 void Reducer::mark_ready(std::size_t parameter) {
@@ -96,11 +121,9 @@ void Reducer::mark_ready(std::size_t parameter) {
   if (is_ready_.empty()) return;
   if (is_ready_[parameter]) return;  // A backward inside a backward has given it no gradient.
   is_ready_[parameter] = true;
-  --buckets_[bucket_of_[parameter]].missing;
-  while (next_bucket_ < buckets_.size() && buckets_[next_bucket_].missing == 0) {
-    const Bucket& bucket = buckets_[next_bucket_++];
-    queue_.submit(this, [this, &bucket] { start(bucket); }, next_bucket_ == buckets_.size());
-  }
+  Bucket& bucket = buckets_[bucket_of_[parameter]];
+  if (--bucket.missing > 0) return;
+  queue_.submit(bucket.number_in_queue, [this, &bucket] { start(bucket); });
 }
 
 // The collective takes over the gradients, so that they are freed as soon as it has packed them.

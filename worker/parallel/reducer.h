@@ -15,25 +15,34 @@ namespace ddplaunch {
 // Starts each bucket's collective as early as possible, in an order that is equal on all ranks. Two
 // reducers fill their buckets in the order of each rank's own graph. Without this queue, the ranks
 // could add up different buckets of one size and see no error.
+//
+// Each bucket also has a place among the collective nodes: it starts after that many have run.
 class BucketQueue {
  public:
-  using Source = const void*;
+  // Before a backward. The buckets will start in the order of these calls, which number them.
+  void clear();
+  std::size_t expect(std::size_t place);
 
-  // Before a backward. The buckets of these sources will start in this order.
-  void expect(const std::vector<Source>& sources);
   // During it, from any of autograd's threads. Calls of `start` never overlap.
-  void submit(Source source, std::function<void()> start, bool is_last);
-  bool all_have_started() const { return sources_.empty(); }
+  void submit(std::size_t bucket, std::function<void()> start);
+  // Call these before and after each collective node.
+  void require_none_is_late();
+  void count_node();
+
+  bool all_have_started() const { return started_ == buckets_.size(); }
 
  private:
-  struct Pending {
-    Source source;
-    std::vector<std::function<void()>> buckets{};
-    bool is_complete = false;
+  struct Bucket {
+    std::size_t place;
+    std::function<void()> start{};
   };
 
+  void start_those_due();
+
   std::mutex mutex_;
-  std::deque<Pending> sources_;
+  std::vector<Bucket> buckets_;
+  std::size_t started_ = 0;
+  std::size_t nodes_run_ = 0;
 };
 
 // Sums dense gradients over the ranks, bucket by bucket, while backward goes on. With DDP it leaves
@@ -49,8 +58,9 @@ class Reducer {
 
   const Tensors& parameters() const { return parameters_; }
 
-  // Before a backward that syncs. Every parameter must then be marked ready once.
-  void begin();
+  // Before a backward that syncs. Every parameter must then be marked ready once. `place_of` gives
+  // the number of collective nodes that run before that.
+  void begin(const std::function<std::size_t(const at::Tensor&)>& place_of);
   // The parameter's .grad() now holds this rank's term of the sum. Autograd's hooks call this.
   void mark_ready(std::size_t parameter);
   // After that backward. On a GPU this makes the current stream wait, and does not block the host.
@@ -60,6 +70,7 @@ class Reducer {
   struct Bucket {
     std::vector<std::size_t> parameters;
     std::size_t missing = 0;
+    std::size_t number_in_queue = 0;
   };
 
   void start(const Bucket& bucket);
@@ -76,7 +87,6 @@ class Reducer {
 
   std::mutex mutex_;
   std::vector<bool> is_ready_;  // Empty outside of a backward that syncs.
-  std::size_t next_bucket_ = 0;
   std::deque<std::pair<const Bucket*, PendingReduction>> in_flight_;
 };
 

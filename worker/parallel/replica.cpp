@@ -50,7 +50,7 @@ Replica::Replica(Model model, const ReplicaOptions& options, World& world,
   Tensors weights;
   parameters_.reserve(model_.parameters.size());
   for (const NamedTensor& named : model_.parameters) {
-    parameters_.emplace_back(named, model_.name, options.split, group_, registry);
+    parameters_.emplace_back(named, model_.name, options, group_, registry);
     if (!parameters_.back().is_fsdp()) weights.push_back(named.tensor);
   }
   broadcast_from_main(group_, weights);
@@ -97,8 +97,9 @@ void Replica::require_same_model_as_main(bool with_buffers) const {
                   options_.bucket_bytes, options_.check_drift),
       fmt::format("split = {} and exchange_bfloat16 = {}",
                   options_.split == Split::kNone ? "kNone" : "kState", options_.exchange_bfloat16),
-      fmt::format("non_finite = {}",
-                  kNonFiniteNames.at(static_cast<std::size_t>(options_.non_finite)))};
+      fmt::format("non_finite = {}, static_graph = {} and gather_16_bit = {}",
+                  kNonFiniteNames.at(static_cast<std::size_t>(options_.non_finite)),
+                  options_.static_graph, options_.gather_16_bit)};
   for (const auto& named : model_.parameters) {
     const ShardSpec* fsdp = registry_.fsdp_sharding_of(named.tensor);
     facts.push_back(fact_about("parameter", named, fsdp, devices));
@@ -122,6 +123,13 @@ bool Replica::has_local_gradients() const {
   return std::ranges::any_of(parameters_, &Parameter::has_local_gradient);
 }
 
+bool Replica::needs_handshake() const {
+  const std::vector<bool> trainable = trainable_now();
+  if (std::ranges::count(trainable, true) == 0) return false;
+  return !has_buckets_ || trainable != trainable_ ||
+         (options_.buffers == Buffers::kRank0 && buffer_sync_.has_resized());
+}
+
 void Replica::inspect() {
   bool was_cleared = false;
   for (Parameter& parameter : parameters_) {
@@ -130,7 +138,7 @@ void Replica::inspect() {
     was_cleared = parameter.drop_local_gradient_if_cleared() || was_cleared;
   }
   if (!was_cleared) return;
-  registry_.unreduced.require_unchanged();  // A step may have come before that zero_grad().
+  registry_.unreduced.check_unchanged();  // A step may have come before that zero_grad().
   if (!has_local_gradients()) accumulated = {};
 }
 

@@ -34,11 +34,14 @@ class Replica {
 
   // Collective. Builds the reducer at the first reduction, and again after a freeze or an unfreeze.
   void prepare_reducer(const at::Tensor& loss, bool trainable_set_has_changed, BucketQueue& queue);
+  // Whether the ranks must compare something before the next reduction.
+  bool needs_handshake() const;
   bool has_buckets() const { return has_buckets_; }
   // Null before that, and if no gradient goes into a bucket.
   Reducer* reducer() const { return reducer_.get(); }
 
   std::vector<NamedTensor> buffers() const { return model_.buffers(); }
+  std::uint64_t training_modes() const { return model_.training_modes(); }
   BufferSync& buffer_sync() { return buffer_sync_; }
 
   // Destroys the module if only this replica owns it, and the replica has lived through a step.
@@ -49,6 +52,9 @@ class Replica {
   void release();
 
   AccumulatedWeight accumulated;
+  // What the weights on the device add to accumulated.sum and to its sum of extra terms.
+  at::Tensor weight_beyond_nominal;
+  std::int64_t revision_of_loss_scale = 0;  // Of a scale on the device that local gradients have.
   bool has_seen_a_step = false;
 
  private:

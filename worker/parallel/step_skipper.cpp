@@ -23,8 +23,9 @@ void StepSkipper::after_reduction(const std::vector<Replica*>& replicas) {
   if (replicas.empty()) return;
   Tensors parameters;
   for (const Replica* replica : replicas) {
-    for (const Parameter& parameter : replica->parameters())
+    for (const Parameter& parameter : replica->parameters()) {
       parameters.push_back(parameter.tensor());
+    }
   }
   is_skipping_ = is_skipping_ || !std::isfinite(gradient_norm(group_, registry_, parameters,
                                                               "ctx.backward's check for NaN"));

@@ -7,9 +7,11 @@
 #include "common/random.h"
 #include "worker/autograd/collectives.h"
 #include "worker/autograd/recomputation.h"
+#include "worker/capture/recording.h"
 #include "worker/comm/collectives.h"
 #include "worker/data/loader.h"
 #include "worker/device/device.h"
+#include "worker/optim/step.h"
 #include "worker/parallel/clip.h"
 #include "worker/parallel/data_parallel.h"
 #include "worker/runtime/runtime.h"
@@ -17,7 +19,16 @@
 namespace ddplaunch {
 namespace {
 
-const ProcessGroup& group_for(const detail::Runtime& runtime, const char* collective) {
+void refuse_call_in_captured_step(const char* name) {
+  if (Recording::current() == nullptr) return;
+  throw cannot_capture(fmt::format("ctx.{} works on the host", name),
+                       "Call it outside the function.");
+}
+
+// With `on_device`, a graph may capture the collective.
+const ProcessGroup& group_for(const detail::Runtime& runtime, const char* collective,
+                              bool on_device = false) {
+  if (!on_device) refuse_call_in_captured_step(collective);
   if (Recomputation::current() == nullptr) return runtime.group;
   throw Error(
       "ctx.{} is called in a function of ddplaunch::recompute, which only some ranks may run "
@@ -32,6 +43,46 @@ void warn_of_cut_graph(detail::Runtime& runtime, const char* collective, const c
       "ctx.{} got a tensor that requires a gradient, but autograd does not record the call. If the "
       "loss depends on the result, use ctx.{}_with_grad. Otherwise pass tensor.detach().",
       collective, replacement));
+}
+
+void log_value(Metrics& metrics, std::string_view name, double value,
+               const detail::LossWeight* weight) {
+  if (weight != nullptr && weight->tensor() != nullptr) {
+    metrics.log(name, at::scalar_tensor(value, at::kDouble), *weight->tensor());
+  } else {
+    metrics.log(name, value, weight != nullptr ? std::optional<double>(*weight) : std::nullopt);
+  }
+}
+
+void log_value(Metrics& metrics, std::string_view name, const at::Tensor& value,
+               const detail::LossWeight* weight) {
+  if (weight != nullptr && weight->tensor() != nullptr) {
+    metrics.log(name, value, *weight->tensor());
+  } else {
+    metrics.log(name, value, weight != nullptr ? std::optional<double>(*weight) : std::nullopt);
+  }
+}
+
+// In a captured step, each replay logs the same tensor again.
+template <class Value>
+void log_each_step(Metrics& metrics, std::string_view name, Value value,
+                   const detail::LossWeight* weight) {
+  Recording* recording = Recording::current();
+  if (recording == nullptr) return log_value(metrics, name, value, weight);
+  const Recording::Untraced our_own_work;
+  std::string call =
+      fmt::format("ctx.log of '{}' with the weight {}", name, weight != nullptr ? +*weight : 1);
+  if constexpr (std::same_as<Value, double>) {
+    call += fmt::format(" and the value {}", value);
+  } else if (value.defined()) {
+    value = value.detach();
+  }
+  recording->trace().add(std::move(call));
+  Recording::after_each_step(
+      [&metrics, own_name = std::string(name), value,
+       own_weight = weight != nullptr ? std::optional(*weight) : std::nullopt] {
+        log_value(metrics, own_name, value, own_weight ? &*own_weight : nullptr);
+      });
 }
 
 }  // namespace
@@ -57,29 +108,33 @@ void Context::seed(std::uint64_t seed) { runtime().random.seed(seed); }
 at::Generator Context::shared_generator() const { return runtime().random.shared_generator(); }
 
 void Context::all_reduce(const torch::Tensor& tensor, Op op) {
-  const ProcessGroup& group = group_for(runtime(), "all_reduce");
-  if (tensor.defined() && !tensor.is_leaf())
+  const ProcessGroup& group = group_for(runtime(), "all_reduce", /*on_device=*/true);
+  if (tensor.defined() && !tensor.is_leaf()) {
     warn_of_cut_graph(runtime(), "all_reduce", "all_reduce");
+  }
   ddplaunch::all_reduce(group, tensor, op);
   if (tensor.requires_grad()) at::autocast::clear_cache();
 }
 
 void Context::broadcast(const torch::Tensor& tensor, int root) {
-  const ProcessGroup& group = group_for(runtime(), "broadcast");
-  if (tensor.defined() && !tensor.is_leaf())
+  const ProcessGroup& group = group_for(runtime(), "broadcast", /*on_device=*/true);
+  if (tensor.defined() && !tensor.is_leaf()) {
     warn_of_cut_graph(runtime(), "broadcast", "all_gather");
+  }
   ddplaunch::broadcast(group, tensor, root);
   if (tensor.requires_grad()) at::autocast::clear_cache();
 }
 
 std::vector<torch::Tensor> Context::all_gather(const torch::Tensor& tensor) {
   const ProcessGroup& group = group_for(runtime(), "all_gather");
-  if (tensor.defined() && tensor.requires_grad())
+  if (tensor.defined() && tensor.requires_grad()) {
     warn_of_cut_graph(runtime(), "all_gather", "all_gather");
+  }
   return ddplaunch::all_gather(group, tensor);
 }
 
 std::vector<torch::Tensor> Context::all_gather_with_grad(const torch::Tensor& tensor) {
+  refuse_call_in_captured_step("all_gather_with_grad");  // The ranks compare their shapes.
   return ddplaunch::all_gather_with_grad(runtime().group, tensor);
 }
 
@@ -139,7 +194,30 @@ LossScaler Context::loss_scaler(const LossScalerOptions& options) {
 }
 
 double Context::clip_grad_norm(const std::vector<torch::Tensor>& parameters, double max) {
+  refuse_in_captured_step("ctx.clip_grad_norm waits for the device", "Use ctx.clip_and_step.");
   return ddplaunch::clip_grad_norm(runtime().group, runtime().registry, parameters, max);
+}
+
+torch::Tensor Context::clip_grad_norm_on_device(const std::vector<torch::Tensor>& parameters,
+                                                double max) {
+  const Recording::Untraced our_own_work;
+  return ddplaunch::clip_grad_norm_on_device(runtime().group, runtime().registry, parameters, max);
+}
+
+torch::Tensor Context::clip_and_step(torch::optim::Optimizer& optimizer, double max) {
+  const Recording::Untraced our_own_work;
+  at::Tensor norm = gradient_norm_on_device(runtime().group, runtime().registry,
+                                            parameters_of(optimizer), "clip_and_step");
+  step_scaled(optimizer, {.divisor = clipping_divisor(norm, max)});
+  return norm;
+}
+
+std::shared_ptr<detail::StepGraph> Context::new_step_graph() {
+  detail::Runtime& all = runtime();
+  std::erase_if(all.step_graphs, [](const auto& graph) { return graph.expired(); });
+  auto graph = std::make_shared<detail::StepGraph>(all.parallel, all.slices);
+  all.step_graphs.push_back(graph);
+  return graph;
 }
 
 Loader<torch::data::Example<>> Context::loader(const torch::Tensor& data,
@@ -159,6 +237,7 @@ std::unique_ptr<detail::BatchStream> Context::open_stream(const detail::BatchSou
 }
 
 void Context::scatter_parts(std::int64_t dim, const std::function<void(detail::Placer&)>& visit) {
+  refuse_call_in_captured_step("scatter");
   runtime().timer.end_set_up();
   const PhaseTimer::Scope scope(runtime().timer, PhaseTimer::kData);
   runtime().slices.latest = ddplaunch::scatter(rank(), world_size(), runtime().uploads, dim, visit);
@@ -174,23 +253,27 @@ Checkpoints Context::checkpoints(const std::filesystem::path& directory,
   return {all.controller, all.controller.open(options.read_only, make)};
 }
 
-void Context::log(std::string_view name, double value) { runtime().metrics.log(name, value); }
+void Context::log(std::string_view name, double value) {
+  log_each_step(runtime().metrics, name, value, nullptr);
+}
 
 void Context::log(std::string_view name, const torch::Tensor& value) {
-  runtime().metrics.log(name, value);
+  log_each_step(runtime().metrics, name, value, nullptr);
 }
 
-void Context::log(std::string_view name, double value, detail::LossWeight weight) {
-  runtime().metrics.log(name, value, weight);
+void Context::log(std::string_view name, double value, const detail::LossWeight& weight) {
+  log_each_step(runtime().metrics, name, value, &weight);
 }
 
-void Context::log(std::string_view name, const torch::Tensor& value, detail::LossWeight weight) {
-  runtime().metrics.log(name, value, weight);
+void Context::log(std::string_view name, const torch::Tensor& value,
+                  const detail::LossWeight& weight) {
+  log_each_step(runtime().metrics, name, value, &weight);
 }
 
 void Context::step() {
+  refuse_call_in_captured_step("step");
   detail::Runtime& all = runtime();
-  all.registry.unreduced.require_unchanged();
+  all.registry.unreduced.check_unchanged();
   at::autocast::clear_cache();  // A scope may span steps, and a stock optimizer leaves old casts.
   all.world.heartbeat();
   // By now the model, the optimizer and a batch are all in place, and the exit may be days away.
@@ -214,7 +297,10 @@ void Context::expect_steps(std::int64_t total) {
   runtime().throughput.set_total_steps(total);
 }
 
-std::int64_t Context::steps() const { return runtime().controller.steps(); }
+std::int64_t Context::steps() const {
+  refuse_call_in_captured_step("steps");
+  return runtime().controller.steps();
+}
 void Context::heartbeat() { runtime().world.heartbeat(); }
 
 }  // namespace ddplaunch

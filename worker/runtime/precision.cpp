@@ -1,21 +1,16 @@
 #include <ATen/autocast_mode.h>
-#include <ddplaunch/failure.h>
 #include <ddplaunch/precision.h>
 
 #include <cmath>
 
+#include "worker/capture/recording.h"
 #include "worker/comm/collectives.h"
 #include "worker/device/device.h"
+#include "worker/optim/step.h"
 #include "worker/parallel/clip.h"
 #include "worker/parallel/data_parallel.h"
 
 namespace ddplaunch {
-namespace {
-
-constexpr double kMinScale = 1.0 / 1024;
-constexpr double kMaxScale = 0x1p100;  // Well within the range of a float.
-
-}  // namespace
 
 Autocast::Autocast(c10::DeviceType device, at::ScalarType dtype)
     : device_(device),
@@ -37,48 +32,57 @@ Autocast::~Autocast() {
 }
 
 LossScaler::LossScaler(DataParallel& parallel, const LossScalerOptions& options)
-    : parallel_(&parallel),
-      growth_steps_(options.growth_steps),
-      state_{.scale = options.initial_scale} {
-  if (std::isnan(scale()) || scale() < kMinScale || scale() > kMaxScale || growth_steps_ < 1) {
-    throw Error(
-        "ctx.loss_scaler got initial_scale = {} and growth_steps = {}. Give a scale from 2^-10 to "
-        "2^100, and at least 1 step.",
-        scale(), growth_steps_);
-  }
-  require_same_as_main(
-      parallel.group(),
-      {fmt::format("initial_scale = {} and growth_steps = {}", scale(), growth_steps_)},
-      "ctx.loss_scaler", "Give every rank the same options.");
+    : parallel_(&parallel), state_(std::make_shared<detail::LossScale>(options)) {
+  require_same_as_main(parallel.group(),
+                       {fmt::format("initial_scale = {} and growth_steps = {}",
+                                    options.initial_scale, options.growth_steps)},
+                       "ctx.loss_scaler", "Give every rank the same options.");
+}
+
+LossScaler::LossScaler(LossScaler&& other) noexcept
+    : parallel_(other.parallel_),
+      state_(std::make_shared<detail::LossScale>(std::move(*other.state_))) {}
+
+// The state stays where it is, as Checkpoints may be tracking it.
+LossScaler& LossScaler::operator=(LossScaler&& other) noexcept {
+  parallel_ = other.parallel_;
+  if (state_ != other.state_) *state_ = std::move(*other.state_);
+  return *this;
+}
+
+double LossScaler::scale() const {
+  refuse_in_captured_step("it calls a loss scaler's scale()", "Call that after the function.");
+  return state_->read().scale;
 }
 
 void LossScaler::backward(const torch::Tensor& loss, const BackwardOptions& options) {
   adopt_thread(parallel_->group().device());
-  parallel_->backward(loss, options, scale());
+  parallel_->backward(loss, options, state_.get());
 }
 
 bool LossScaler::step(torch::optim::Optimizer& optimizer) {
+  refuse_in_captured_step("a loss scaler's step waits for the device", "Use its clip_and_step.");
   adopt_thread(parallel_->group().device());
-  std::vector<at::Tensor> parameters;
-  for (const auto& group : optimizer.param_groups()) {
-    parameters.insert(parameters.end(), group.params().begin(), group.params().end());
+  const bool is_finite = std::isfinite(gradient_norm(
+      parallel_->group(), parallel_->registry(), parameters_of(optimizer), "a loss scaler's step"));
+  if (is_finite) optimizer.step();
+  state_->update(!is_finite);
+  return is_finite;
+}
+
+torch::Tensor LossScaler::clip_and_step(torch::optim::Optimizer& optimizer, double max) {
+  adopt_thread(parallel_->group().device());
+  const Recording::Untraced our_own_work;
+  at::Tensor norm = gradient_norm_on_device(parallel_->group(), parallel_->registry(),
+                                            parameters_of(optimizer), "clip_and_step");
+  const at::Tensor has_overflowed = (norm * 0).ne_(0);  // Infinity times 0 is NaN.
+  step_scaled(optimizer, {clipping_divisor(norm, max), has_overflowed});
+  if (norm.is_cpu()) {
+    state_->update(has_overflowed.item<bool>());
+  } else {
+    state_->update(has_overflowed);
   }
-  if (std::isfinite(gradient_norm(parallel_->group(), parallel_->registry(), parameters,
-                                  "a loss scaler's step"))) {
-    optimizer.step();
-    if (++state_.steps_at_scale >= growth_steps_) {
-      state_ = {.scale = std::min(2 * scale(), kMaxScale)};
-    }
-    return true;
-  }
-  if (scale() / 2 < kMinScale) {
-    throw PermanentFailure(fmt::format(
-        "the gradients are not finite even with the loss scaled by {:g}, so no step would ever be "
-        "taken. The loss is NaN, or forward overflows: lower the learning rate, or use bfloat16.",
-        scale()));
-  }
-  state_ = {.scale = scale() / 2};
-  return false;
+  return norm;
 }
 
 }  // namespace ddplaunch

@@ -9,6 +9,7 @@
 #include "worker/metrics/throughput.h"
 #include "worker/parallel/health.h"
 #include "worker/runtime/step_controller.h"
+#include "worker/runtime/step_graph.h"
 #include "worker/runtime/tuning.h"
 
 namespace ddplaunch::detail {
@@ -28,6 +29,13 @@ struct Runtime {
                    settings.max_steps) {
     registry.activate();
     for (const char* const* word = argv + 1; *word != nullptr; ++word) args.emplace_back(*word);
+  }
+  Runtime(const Runtime&) = delete;
+  Runtime& operator=(const Runtime&) = delete;
+  ~Runtime() {
+    for (const auto& graph : step_graphs) {
+      if (const auto alive = graph.lock()) alive->forget();
+    }
   }
 
   void on_backward(const at::Tensor& loss, double weight) {
@@ -58,6 +66,7 @@ struct Runtime {
   Throughput throughput;
   Profile profile;
   StepController controller;
+  std::vector<std::weak_ptr<StepGraph>> step_graphs;
   bool has_stepped = false;  // In this process, which may have resumed at any step.
   std::uint64_t loaders_in_this_step = 0;
   bool has_warned_of_cut_graph = false;

@@ -89,6 +89,7 @@ void StepController::save_or_stop() {
   directories_.remove_if(
       [](const Directory& one) { return one.checkpointer.expired() && !one.writer->is_busy(); });
   const ControlFlags::Values totals = sum_flags();
+  if (totals[kAsksToSave] > 0 || totals[kDueByTime] > 0) ++control_.times_served;
   const bool is_last = max_steps_ && steps_ >= *max_steps_;
   const bool stops = is_last || totals[kAsksToStop] > 0;
   const bool saves = save_where_due(stops || totals[kAsksToSave] > 0, totals[kDueByTime]);

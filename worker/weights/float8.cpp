@@ -32,8 +32,9 @@ std::optional<StoredTensor> times_scale(const StoredTensor& weight, const Stored
   std::vector<std::int64_t> shape = scale.shape;
   const bool is_one_for_each_row =
       shape.size() == 1 && !weight.shape.empty() && shape[0] == weight.shape[0];
-  if (c10::multiply_integers(shape) == 1 || is_one_for_each_row)
+  if (c10::multiply_integers(shape) == 1 || is_one_for_each_row) {
     shape.resize(weight.shape.size(), 1);
+  }
   if (shape.size() != weight.shape.size() || scale.dtype == at::ScalarType::Undefined ||
       !at::isFloatingType(scale.dtype)) {
     return std::nullopt;

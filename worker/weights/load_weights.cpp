@@ -48,13 +48,15 @@ class Fitting {
       for (const std::string& name : target.names) {
         if (matches.contains(name)) own_keys.push_back(matches.at(name));
       }
-      if (!own_keys.empty() || !is_count_of_batch_norm(target.name(), matches))
+      if (!own_keys.empty() || !is_count_of_batch_norm(target.name(), matches)) {
         fit(target, own_keys);
+      }
     }
     for (const auto& [key, rest] : keys_under(keys_, prefix)) {
       // Lists beside the weights hold other things, such as a log.
-      if (!used.contains(key) && (!stored.at(key).is_in_list || !prefix.empty()))
+      if (!used.contains(key) && (!stored.at(key).is_in_list || !prefix.empty())) {
         report.unexpected.push_back(key);
+      }
     }
   }
 

@@ -174,6 +174,67 @@ TEST_F(FourDevices, PeaksUnderTwoFifthsOfAWholeReplica) {
   EXPECT_LT(part, 0.4);
 }
 
+TEST_F(FourDevices, MatricesIn16BitsTakeAThirdOffTheTrafficAndLeaveNoCastsBehind) {
+  std::vector<double> traffic;
+  std::vector<double> held_for_backward;
+  for (const bool gathers_16_bit : {false, true}) {
+    auto net = sixteen_blocks(Mode::kSharded);
+    ctx().replicate(net, {.gather_16_bit = gathers_16_bit});
+    const auto casts = ctx().autocast(torch::kBFloat16);
+    const DeviceCounts before = device_counts();
+    start_counting();
+    const auto loss = net->forward(shared_randn({1, 256})).sum();
+    held_for_backward.push_back(static_cast<double>(added(&sim::Ledger::bytes)) /
+                                (16 * kBlockBytes));
+    ctx().backward(loss);
+    traffic.push_back(static_cast<double>((device_counts() - before).collective_bytes));
+  }
+  EXPECT_NEAR(traffic[1] / traffic[0], 2.0 / 3, 0.01);
+  EXPECT_GT(held_for_backward[0], 0.45);
+  EXPECT_LT(held_for_backward[1], 0.01);
+}
+
+TEST_F(Placement, EachGradientStartsAtAMultipleOf16Bytes) {
+  for (const Mode mode : {Mode::kWhole, Mode::kBoth}) {
+    ModeTwins twins(mode, three_blocks, {}, torch::kFloat);
+    twins.backward(4);
+    for (const auto& parameter : twins.net->named_parameters()) {
+      EXPECT_EQ(reinterpret_cast<std::uintptr_t>(parameter->grad().data_ptr()) % 16, 0)
+          << parameter.key();
+    }
+  }
+}
+
+TEST_F(Placement, ABucketDoesNotWaitForABlockOrANormNearTheInput) {
+  torch::nn::Sequential net(torch::nn::Linear(5, 7), ddplaunch::SyncBatchNorm(ctx(), 7));
+  add_block(net, Mode::kSharded, Residual());
+  torch::nn::Linear last(7, 4096);
+  net->push_back(last);
+  ctx().replicate(net, {.bucket_bytes = 1024});
+  auto x = five_wide(4);
+  for (std::size_t layer = 0; layer < 3; ++layer) x = net->begin()[layer].forward(x);
+  const DeviceCounts before = device_counts();
+  std::int64_t sent_before_the_block = 0;
+  x.register_hook([&](const torch::Tensor& /*gradient*/) {
+    sent_before_the_block = (device_counts() - before).collective_bytes;
+  });
+  ctx().backward(last(x).sum());
+  EXPECT_EQ(sent_before_the_block, 2 * 8 * 4096 * 4);
+}
+
+TEST_F(Placement, TheFirstBucketIsGatheredBeforeTheLastIsUpdated) {
+  Layers net;
+  for (const char* name : {"first", "second"}) net.register_parameter(name, torch::zeros(8 << 20));
+  ctx().replicate(net, {.split = ddplaunch::Split::kState});
+  ctx().backward(net.parameters()[0].sum() + net.parameters()[1].sum());
+  const DeviceCounts before = device_counts();
+  std::vector<std::int64_t> gathered;
+  ddplaunch::ElementwiseOptimizer(net.parameters(), 1, 0, [&](const auto& /*update*/) {
+    gathered.push_back((device_counts() - before).collective_bytes >> 20);
+  }).step();
+  EXPECT_THAT(gathered, testing::ElementsAre(0, 32));
+}
+
 TEST_F(FourDevices, TheNextBlockIsOnItsWayInForwardAndInBackward) {
   std::vector<std::int64_t> held;
   const auto note = [&] { held.push_back(added(&sim::Ledger::bytes) / kBlockBytes); };

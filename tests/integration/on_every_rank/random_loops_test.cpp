@@ -82,12 +82,15 @@ struct LoopChoices {
         has_global_term(dice.one_in(3)),
         has_scaler(dice.one_in(3)),
         clips(dice.one_in(3)),
+        stays_on_device(dice.one_in(2)),
+        is_static(!skips_layers && dice.one_in(2)),
         bucket_bytes(dice.one_in(2) ? 100 : 1 << 20) {
     for (int count = 1 + dice.up_to(3); count > 0; --count) layers.emplace_back(dice);
   }
 
   int samples, batch_size, batches_in_a_step, optimizer, recomputed_layers;
   bool has_dummies, skips_layers, has_class_weights, has_global_term, has_scaler, clips;
+  bool stays_on_device, is_static;
   std::size_t bucket_bytes;
   std::vector<LayerChoices> layers;
 };
@@ -107,7 +110,8 @@ struct RandomTrainer {
     if (mode) {
       ctx().replicate(net, {.find_unused = choices.skips_layers,
                             .bucket_bytes = choices.bucket_bytes,
-                            .split = split_for(*mode)});
+                            .split = split_for(*mode),
+                            .static_graph = choices.is_static});
     } else {  // As in Python, a tied weight is listed once.
       net->to(ctx().device());
       std::erase_if(weights, [seen = std::set<const void*>()](const Tensor& weight) mutable {
@@ -122,8 +126,9 @@ struct RandomTrainer {
   std::unique_ptr<torch::optim::Optimizer> make_optimizer(
       const std::vector<Tensor>& weights) const {
     // A large epsilon, or Adam would blow up the rounding of a gradient that should be 0.
-    if (choices.optimizer == 0)
+    if (choices.optimizer == 0) {
       return std::make_unique<AdamW>(weights, torch::optim::AdamWOptions(0.02).eps(1e-3));
+    }
     return std::make_unique<Sgd>(
         weights, torch::optim::SGDOptions(0.05).momentum(0.8).weight_decay(0.1).nesterov(
                      choices.optimizer == 1));
@@ -186,8 +191,9 @@ class RandomLoop {
   void copy_first_weights(const RandomTrainer& own) const {
     const auto plain = plain_.net->parameters();
     const auto full = join_each(own.net->parameters(), plain);
-    for (std::size_t index = 0; index < plain.size(); ++index)
+    for (std::size_t index = 0; index < plain.size(); ++index) {
       plain[index].detach().copy_(full[index].whole);
+    }
   }
 
   // One pass. A step ends after its last batch, which may be in the next pass.
@@ -198,7 +204,8 @@ class RandomLoop {
       const int skipped = choices_.skips_layers ? 1 + dice_.up_to(3) : -1;
       const auto [loss, weight] = own.loss(batch.data, weights_.index_select(0, batch.target),
                                            loader.slice_size(), skipped);
-      const ddplaunch::BackwardOptions options{.weight = weight, .sync = sync};
+      ddplaunch::BackwardOptions options{.weight = weight, .sync = sync};
+      if (choices_.stays_on_device && weight > 0) options.weight = data_.new_full({}, weight);
       choices_.has_scaler ? scaler_.backward(loss, options) : ctx().backward(loss, options);
 
       const Tensor all =
@@ -216,8 +223,9 @@ class RandomLoop {
   void step(const RandomTrainer& own) {
     double total = 0;
     for (const auto& [loss, weight] : plain_losses_) total += weight;
-    for (const auto& [loss, weight] : std::exchange(plain_losses_, {}))
+    for (const auto& [loss, weight] : std::exchange(plain_losses_, {})) {
       (loss * weight / total).backward();
+    }
     if (choices_.clips) {
       EXPECT_NEAR(
           ctx().clip_grad_norm(own.net->parameters(), 0.5),
@@ -226,7 +234,11 @@ class RandomLoop {
     }
     const bool frees = dice_.one_in(2);
     for (auto* optimizer : {own.optimizer.get(), plain_.optimizer.get()}) {
-      optimizer->step();
+      if (choices_.stays_on_device && choices_.has_scaler && optimizer == own.optimizer.get()) {
+        scaler_.clip_and_step(*optimizer);
+      } else {
+        optimizer->step();
+      }
       optimizer->zero_grad(/*set_to_none=*/frees || choices_.skips_layers);
     }
     ctx().step();

@@ -38,8 +38,9 @@ TEST_P(Recompute, AroundOneBlockAroundSeveralAndInsideOne) {
                     torch::nn::Sequential net(torch::nn::Linear(5, 7));
                     for (const int blocks : {1, 3}) {
                       torch::nn::Sequential inner;
-                      for (int block = 0; block < blocks; ++block)
+                      for (int block = 0; block < blocks; ++block) {
                         add_block(inner, mode, Residual());
+                      }
                       net->push_back(Recomputed(inner, on));
                     }
                     add_block(net, mode, Recomputed(torch::nn::Sequential(Residual()), on));

@@ -28,8 +28,9 @@ INSTANTIATE_TEST_SUITE_P(, State, every_mode(), name_of_mode);
 TEST_P(State, TheRuleThatOnlyMatricesDecayHolds) {
   const auto groups_of = [](const torch::nn::Sequential& model) {
     std::array<std::vector<Tensor>, 2> kinds;
-    for (const Tensor& weight : model->parameters())
+    for (const Tensor& weight : model->parameters()) {
       kinds.at(weight.dim() >= 2 ? 1 : 0).push_back(weight);
+    }
     const auto decay = [](double rate) {
       return std::make_unique<torch::optim::AdamWOptions>(
           torch::optim::AdamWOptions(0.1).weight_decay(rate));
@@ -68,8 +69,9 @@ void lion(const Update& update) {
 TEST_P(State, AnOptimizerOfOnesOwnAndAnAverageResumeInAnotherMode) {
   ddplaunch::ElementwiseOptimizer plain(twins_.alone->parameters(), 0.1, 1, lion);
   std::vector<Tensor> plain_average;
-  for (const Tensor& weight : twins_.alone->parameters())
+  for (const Tensor& weight : twins_.alone->parameters()) {
     plain_average.push_back(weight.detach().clone());
+  }
   ModeTwins resumed(another_mode());
   continue_as(resumed, twins_);
   for (ModeTwins* twins : {&twins_, &resumed}) {

@@ -1,5 +1,6 @@
 #include "tests/support/fake_cuda/driver.h"
 
+#include <chrono>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -90,7 +91,34 @@ std::string variable(const char* name, const char* otherwise) {
 DeviceCounts& counts() { return driver().counts; }
 bool& collectives_hang() { return driver().collectives_hang; }
 
+const void*& end_of_summed_doubles() {
+  static const void* end = nullptr;
+  return end;
+}
+
+Graph*& running_capture() {
+  static Graph* graph = nullptr;
+  return graph;
+}
+
+cudaError_t launch(const char* call, cudaStream_t stream) {
+  static const std::chrono::microseconds duration(std::stoi(variable("FAKE_CUDA_KERNEL_US", "0")));
+  const auto held = lock();
+  touch(call);
+  ++counts().launches;
+  stream_of(stream).enqueue("kernel", [] {
+    std::this_thread::sleep_for(duration);
+    return true;
+  });
+  return cudaSuccess;
+}
+
 void Stream::enqueue(const std::string& what, Work work) {
+  if (is_captured) {
+    running_capture()->work.push_back(std::move(work));
+    ++captured;
+    return;
+  }
   trace("stream " + std::to_string(number) + ": " + what);
   waiting.push_back(std::move(work));
   ++enqueued;
@@ -131,6 +159,9 @@ void* allocate(std::size_t bytes, int place) {
   driver().blocks[start] = {rounded, place};
   return start;
 }
+
+void pin(void* start, std::size_t bytes) { driver().blocks[start] = {bytes, kPinned}; }
+void unpin(void* start) { driver().blocks.erase(start); }
 
 void release(void* start) {
   driver().blocks.erase(start);

@@ -7,6 +7,8 @@
 #include <functional>
 #include <mutex>
 #include <string>
+#include <thread>
+#include <utility>
 #include <vector>
 
 #include "tests/support/device_counts.h"
@@ -19,6 +21,8 @@
 // put work off until something waits for it. That is legal for a GPU, and turns a missing wait into
 // wrong data. FAKE_CUDA_KERNEL_US is the time that each kernel then takes.
 // FAKE_CUDA_TRACE=1 writes a line for each piece of work, with its stream, and for each host wait.
+// FAKE_CUDA_PLAUSIBLE=1 lets a trainer read results, although no kernel has written them. A single
+// float reads as 1, a sum of doubles as if all ranks had sent the same, and the rest as zeros.
 // FAKE_CUDA_CGROUP=N hides all GPUs but that one, which CUDA_VISIBLE_DEVICES then knows as 0.
 namespace fake_cuda {
 
@@ -58,7 +62,25 @@ struct Stream {
   std::size_t enqueued = 0;
   std::size_t done = 0;
   std::deque<Work> waiting{};
+  bool is_captured = false;
+  std::size_t captured = 0;  // Pieces of work, and how many of them another stream has waited for.
+  std::size_t joined = 0;
 };
+
+struct Graph {
+  DeviceCounts counts_before;
+  std::thread::id thread = std::this_thread::get_id();
+  std::vector<Stream*> streams{};
+  std::vector<Stream::Work> work{};
+  std::int64_t collective_bytes = 0;
+  bool is_invalid = false;
+};
+
+// Null unless a stream is being captured.
+Graph*& running_capture();
+// Where the latest all-reduce of doubles ends.
+const void*& end_of_summed_doubles();
+cudaError_t launch(const char* call, cudaStream_t stream);
 
 Stream& stream_of(cudaStream_t handle);
 cudaStream_t new_stream();
@@ -69,6 +91,8 @@ inline constexpr int kPageable = -2;
 
 // `place` is a device's index or kPinned.
 void* allocate(std::size_t bytes, int place);
+void pin(void* start, std::size_t bytes);
+void unpin(void* start);
 void release(void* start);
 int place_of(const void* address);
 

@@ -5,6 +5,7 @@
 
 #include <atomic>
 #include <cstdlib>
+#include <span>
 
 #include "tests/support/fake_cuda/driver.h"
 
@@ -87,6 +88,12 @@ ncclResult_t ncclGroupEnd() { return ncclSuccess; }
 
 ncclResult_t ncclAllReduce(const void*, void* result, size_t count, ncclDataType_t type,
                            ncclRedOp_t, ncclComm_t communicator, cudaStream_t stream) {
+  if (type == ncclFloat64 && variable("FAKE_CUDA_PLAUSIBLE") == "1") {
+    const auto held = lock();
+    const std::span values(static_cast<double*>(result), count);
+    for (double& value : values) value *= static_cast<double>(communicator->ranks);
+    end_of_summed_doubles() = values.data() + count;
+  }
   return collective("all-reduce", result, count * size_of(type), communicator, stream);
 }
 ncclResult_t ncclReduceScatter(const void*, void* result, size_t count, ncclDataType_t type,

@@ -2,7 +2,6 @@
 
 #include <unistd.h>
 
-#include <chrono>
 #include <cstdio>
 #include <cstring>
 #include <thread>
@@ -16,6 +15,7 @@ namespace {
 struct Event {
   Stream* stream = nullptr;
   std::size_t ticket = 0;
+  bool is_captured = false;
 
   bool complete() const { return stream == nullptr || stream->run_until(ticket); }
 };
@@ -31,27 +31,24 @@ cudaError_t in_context(const char* call, Body body) {
   return cudaSuccess;
 }
 
+cudaError_t end_capture_with_error() {
+  running_capture()->is_invalid = true;
+  return cudaErrorStreamCaptureUnsupported;
+}
+
 // The body of a call that blocks the host. `finish` returns false if the device hangs.
 template <class Finish>
 cudaError_t host_wait(const char* call, Finish finish) {
   auto held = lock();
   touch(call);
+  if (running_capture() != nullptr && running_capture()->thread == std::this_thread::get_id()) {
+    return end_capture_with_error();
+  }
   trace(std::string("the host waits in ") + call);
   ++counts().host_waits;
   if (finish()) return cudaSuccess;
   held.unlock();
   while (true) pause();
-}
-
-cudaError_t launch(const char* call, cudaStream_t stream) {
-  static const std::chrono::microseconds duration(std::stoi(variable("FAKE_CUDA_KERNEL_US", "0")));
-  return in_context(call, [&] {
-    ++counts().launches;
-    stream_of(stream).enqueue("kernel", [] {
-      std::this_thread::sleep_for(duration);
-      return true;
-    });
-  });
 }
 
 // What <<<...>>> has said of the next kernel.
@@ -94,6 +91,19 @@ cudaError_t cudaGetDevice(int* device) { return answer(device, current_device())
 cudaError_t cudaDriverGetVersion(int* version) { return answer(version, CUDART_VERSION); }
 cudaError_t cudaRuntimeGetVersion(int* version) { return answer(version, CUDART_VERSION); }
 cudaError_t cudaDeviceCanAccessPeer(int* can, int, int) { return answer(can, 0); }
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
+  return answer(value, attribute == cudaDevAttrMultiProcessorCount ? 4 : 1 << 18);
+}
+cudaError_t cudaFuncSetAttribute(const void*, cudaFuncAttribute, int) { return cudaSuccess; }
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void*) {
+  *attributes = {};
+  attributes->ptxVersion = 90;
+  return cudaSuccess;
+}
+cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks, const void*, int,
+                                                                   size_t, unsigned) {
+  return answer(blocks, 1);
+}
 cudaError_t cudaGetLastError() { return cudaSuccess; }
 cudaError_t cudaPeekAtLastError() { return cudaSuccess; }
 cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode*) { return cudaSuccess; }
@@ -102,6 +112,13 @@ cudaError_t cudaSetDevice(int device) {
   if (device < 0 || device >= std::ssize(visible_gpus())) return cudaErrorInvalidDevice;
   current_device() = device;
   return in_context(__func__, [] {});
+}
+
+int cuCtxGetCurrent(void** context) {
+  const auto held = lock();
+  touch(__func__);  // LibTorch asks only to make one.
+  *context = &current_device();
+  return 0;
 }
 
 int cuDevicePrimaryCtxGetState(int device, unsigned*, int* active) {
@@ -118,6 +135,8 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
   properties->pciBusID = gpu.number;
   properties->major = 9;
   properties->totalGlobalMem = std::size_t{16} << 30U;
+  properties->sharedMemPerBlock = 48 << 10;
+  properties->regsPerMultiprocessor = 1 << 16;
   properties->warpSize = 32;
   properties->multiProcessorCount = 4;
   properties->maxThreadsPerBlock = 1024;
@@ -136,6 +155,12 @@ cudaError_t cudaFree(void* start) {
   host_wait(__func__, drain_all_streams);
   return in_context(__func__, [&] { release(start); });
 }
+cudaError_t cudaHostRegister(void* start, size_t bytes, unsigned) {
+  return in_context(__func__, [&] { pin(start, bytes); });
+}
+cudaError_t cudaHostUnregister(void* start) {
+  return in_context(__func__, [&] { unpin(start); });
+}
 cudaError_t cudaFreeHost(void* start) { return cudaFree(start); }
 
 cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const void* address) {
@@ -151,9 +176,15 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
                             cudaStream_t stream) {
   return in_context(__func__, [&] {
     if (stream != nullptr && place_of(from) == kPinned) ++overlapped_uploads;
+    const bool is_made_up = place_of(to) < 0 && variable("FAKE_CUDA_PLAUSIBLE") == "1" &&
+                            static_cast<const char*>(from) + bytes != end_of_summed_doubles();
+    if (stream_of(stream).is_captured && (place_of(from) < 0 || place_of(to) < 0)) {
+      end_capture_with_error();
+    }
     const bool is_pageable = place_of(from) == kPageable || place_of(to) == kPageable;
     stream_of(stream).enqueue("copy of " + std::to_string(bytes) + " bytes", [=] {
-      std::memmove(to, from, bytes);
+      is_made_up ? std::memset(to, 0, bytes) : std::memmove(to, from, bytes);
+      if (is_made_up && bytes == sizeof(float)) *static_cast<float*>(to) = 1;
       return true;
     });
     if (!is_pageable) return;
@@ -179,9 +210,6 @@ cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
 cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned, int) {
   return in_context(__func__, [&] { *stream = new_stream(); });
 }
-cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus* status) {
-  return in_context(__func__, [&] { *status = cudaStreamCaptureStatusNone; });
-}
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   return host_wait(__func__, [&] { return stream_of(stream).drain(); });
 }
@@ -194,15 +222,26 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
   return in_context(__func__, [&] { delete &event_of(event); });
 }
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
-  return in_context(__func__,
-                    [&] { event_of(event) = {&stream_of(stream), stream_of(stream).enqueued}; });
+  return in_context(__func__, [&] {
+    Stream& own = stream_of(stream);
+    event_of(event) = {&own, own.is_captured ? own.captured : own.enqueued, own.is_captured};
+  });
 }
 cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, unsigned) {
   return cudaEventRecord(event, stream);
 }
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned) {
+  const auto held = lock();
+  const Event as_recorded = event_of(event);
+  Stream& own = stream_of(stream);
+  if (as_recorded.is_captured && running_capture() != nullptr) {
+    if (stream == nullptr) return end_capture_with_error();
+    if (!std::exchange(own.is_captured, true)) running_capture()->streams.push_back(&own);
+    as_recorded.stream->joined = std::max(as_recorded.stream->joined, as_recorded.ticket);
+    return cudaSuccess;
+  }
+  if (own.is_captured && as_recorded.stream != nullptr) return end_capture_with_error();
   return in_context(__func__, [&] {
-    const Event as_recorded = event_of(event);
     if (as_recorded.stream == nullptr) return;
     stream_of(stream).enqueue("waits for stream " + std::to_string(as_recorded.stream->number),
                               [as_recorded] { return as_recorded.complete(); });
@@ -214,7 +253,8 @@ cudaError_t cudaEventSynchronize(cudaEvent_t event) {
 cudaError_t cudaEventQuery(cudaEvent_t event) {
   const auto held = lock();
   touch(__func__);
-  const auto [stream, ticket] = event_of(event);
+  const auto [stream, ticket, is_captured] = event_of(event);
+  if (is_captured) return cudaErrorCapturedEvent;
   return stream == nullptr || stream->done >= ticket ? cudaSuccess : cudaErrorNotReady;
 }
 

@@ -25,6 +25,7 @@ struct Books {
   std::array<Ledger, kDevices> ledgers;
   DeviceCounts counts;
   std::map<const void*, std::size_t> pinned_blocks;
+  std::map<const void*, std::pair<std::weak_ptr<void>, std::size_t>> device_blocks;
 };
 
 // Never destroyed, since static tensors are freed later still.
@@ -42,13 +43,16 @@ void make_context(DeviceIndex device) {
 class DeviceMemory final : public c10::DeviceAllocator {
  public:
   c10::DataPtr allocate(std::size_t bytes) override {
-    auto* block = new Block{c10::alloc_cpu(bytes), static_cast<std::int64_t>(bytes), current};
+    auto* block =
+        new Block{{c10::alloc_cpu(bytes), free_block}, static_cast<std::int64_t>(bytes), current};
+    if (running_capture() != nullptr) running_capture()->memory.push_back(block->start);
     note(current, [&](Ledger& ledger) {
+      books().device_blocks[block->start.get()] = {block->start, bytes};
       ledger.has_context = true;
       ledger.bytes += block->bytes;
       ledger.peak_bytes = std::max(ledger.peak_bytes, ledger.bytes);
     });
-    return {block->start, block, release, Device(kType, current)};
+    return {block->start.get(), block, release, Device(kType, current)};
   }
 
   c10::CachingDeviceAllocator::DeviceStats getDeviceStats(DeviceIndex device) override {
@@ -74,7 +78,7 @@ class DeviceMemory final : public c10::DeviceAllocator {
 
  private:
   struct Block {
-    void* start;
+    std::shared_ptr<void> start;
     std::int64_t bytes;
     DeviceIndex device;
   };
@@ -82,7 +86,12 @@ class DeviceMemory final : public c10::DeviceAllocator {
   static void release(void* untyped) {
     const std::unique_ptr<Block> block(static_cast<Block*>(untyped));
     note(block->device, [&](Ledger& ledger) { ledger.bytes -= block->bytes; });
-    c10::free_cpu(block->start);
+  }
+
+  static void free_block(void* start) {
+    const std::scoped_lock lock(books().mutex);
+    books().device_blocks.erase(start);
+    c10::free_cpu(start);
   }
 };
 
@@ -185,6 +194,9 @@ void note(DeviceIndex device, const std::function<void(Ledger&)>& change) {
 }
 
 void count(std::int64_t DeviceCounts::* field, std::int64_t amount) {
+  TORCH_CHECK(running_capture() == nullptr ||
+                  (field != &DeviceCounts::host_waits && field != &DeviceCounts::pageable_copies),
+              "operation not permitted when stream is capturing");
   const std::scoped_lock lock(books().mutex);
   books().counts.*field += amount;
 }
@@ -195,6 +207,31 @@ bool is_pinned(const void* address) {
   if (after == books().pinned_blocks.begin()) return false;
   --after;
   return address < static_cast<const char*>(after->first) + after->second;
+}
+
+std::function<void()> save_all_memory() {
+  std::vector<std::pair<std::shared_ptr<void>, std::string>> saved;
+  const std::scoped_lock lock(books().mutex);
+  for (const auto& [start, block] : books().device_blocks) {
+    if (start == nullptr) continue;
+    saved.emplace_back(block.first.lock(),
+                       std::string(static_cast<const char*>(start), block.second));
+  }
+  return [saved = std::move(saved)] {
+    for (const auto& [start, bytes] : saved) {
+      bytes.copy(static_cast<char*>(start.get()), bytes.size());
+    }
+  };
+}
+
+void require_allocated(const at::Tensor& tensor) {
+  if (tensor.is_cpu() || tensor.numel() == 0) return;
+  const std::scoped_lock lock(books().mutex);
+  auto after = books().device_blocks.upper_bound(tensor.const_data_ptr());
+  TORCH_CHECK(after != books().device_blocks.begin() &&
+                  (--after, tensor.const_data_ptr() <
+                                static_cast<const char*>(after->first) + after->second.second),
+              "a replay uses memory that has been freed");
 }
 
 c10::Allocator* allocator() {

@@ -101,6 +101,34 @@ void count_call(const std::string& name, const HostCall& call) {
   }
 }
 
+void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack);
+
+void capture_call(const c10::OperatorHandle& op, torch::jit::Stack arguments,
+                  c10::ArrayRef<IValue> results) {
+  for (IValue& argument : arguments) argument = map_tensors(argument, by_address);
+  std::vector<at::Tensor> outputs;
+  for (const IValue& result : results) {
+    map_tensors(result,
+                [&](const at::Tensor& tensor) { return outputs.emplace_back(by_address(tensor)); });
+  }
+  running_capture()->work.emplace_back([op, arguments, outputs] {
+    torch::jit::Stack stack = arguments;
+    for (const IValue& argument : stack) {
+      map_tensors(argument,
+                  [](const at::Tensor& tensor) { return require_allocated(tensor), tensor; });
+    }
+    run_on_host(op, &stack);
+    auto output = outputs.begin();
+    for (const IValue& result : stack) {
+      map_tensors(result, [&](const at::Tensor& tensor) {
+        const at::Tensor& place = *output++;
+        return place.data_ptr() == tensor.data_ptr() ? tensor
+                                                     : on_host(place).copy_(on_host(tensor));
+      });
+    }
+  });
+}
+
 void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const c10::FunctionSchema& schema = op.schema();
   const c10::DispatchKeySet cpu(c10::DispatchKey::CPU);
@@ -110,6 +138,8 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   }
   HostCall call(schema);
   const std::size_t base = stack->size() - schema.arguments().size();
+  const torch::jit::Stack arguments(stack->begin() + static_cast<std::ptrdiff_t>(base),
+                                    stack->end());
   for (std::size_t index = base; index < stack->size(); ++index) {
     const auto* alias = schema.arguments()[index - base].alias_info();
     IValue& argument = (*stack)[index];
@@ -126,6 +156,7 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     (*stack)[index] = map_tensors((*stack)[index],
                                   [&](const at::Tensor& result) { return call.take_back(result); });
   }
+  if (running_capture() != nullptr) capture_call(op, arguments, c10::ArrayRef(*stack).slice(base));
 }
 
 struct Silence final : c10::WarningHandler {
@@ -167,6 +198,9 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   for (const char* name : {"convolution", "convolution_backward"}) {
     library.impl(name, torch::CppFunction::makeFromBoxedFunction<&run_on_host>());
   }
+  // Without this kernel, ddplaunch takes the device to have no fused optimizers.
+  if (std::getenv("SIM_UNFUSED") != nullptr) return;
+  library.impl("_fused_adamw_", torch::CppFunction::makeFromBoxedFunction<&run_on_host>());
 }
 
 }  // namespace sim

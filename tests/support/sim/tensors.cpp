@@ -2,6 +2,7 @@
 
 #include <ATen/ATen.h>
 #include <ATen/EmptyTensor.h>
+#include <ATen/autocast_mode.h>
 #include <c10/core/DeviceGuard.h>
 #include <torch/library.h>
 
@@ -57,6 +58,14 @@ at::Tensor copy_from(const at::Tensor& from, const at::Tensor& to, bool non_bloc
   } else if (from.device() != to.device()) {
     note(to.device().index(), [](Ledger& ledger) { ++ledger.copies_from_other_devices; });
   }
+  if (Capture* capture = running_capture()) {
+    TORCH_CHECK(!from.is_cpu() && !to.is_cpu(), "a replay would use host memory of long ago");
+    capture->work.emplace_back([source = by_address(from), target = by_address(to)] {
+      require_allocated(source);
+      require_allocated(target);
+      on_host(target).copy_(on_host(source));
+    });
+  }
   on_host(to).copy_(on_host(from));
   return to;
 }
@@ -73,6 +82,25 @@ at::Tensor on_host(const at::Tensor& tensor) {
   alias._set_neg(tensor.is_neg());
   return alias;
 }
+
+at::Tensor by_address(const at::Tensor& tensor) {
+  if (tensor.is_cpu()) return tensor;  // A kernel takes such a number by value.
+  c10::Storage storage(c10::Storage::use_byte_size_t(), tensor.storage().nbytes(),
+                       {tensor.storage().mutable_data(), tensor.device()}, allocator(),
+                       /*resizable=*/true);
+  auto alias = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), kKeys, tensor.dtype());
+  alias.unsafeGetTensorImpl()->set_sizes_and_strides(tensor.sizes(), tensor.strides(),
+                                                     tensor.storage_offset());
+  return alias;
+}
+
+// Enough of autocast for linear layers.
+TORCH_LIBRARY_IMPL(_, AutocastPrivateUse1, library) {
+  library.fallback(torch::CppFunction::makeFallthrough());
+}
+TORCH_LIBRARY_IMPL(aten, AutocastPrivateUse1, m){
+    KERNEL_PRIVATEUSEONE(addmm, lower_precision_fp) KERNEL_PRIVATEUSEONE(linear, lower_precision_fp)
+        KERNEL_PRIVATEUSEONE(layer_norm, fp32)}
 
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("empty.memory_format", make_empty);

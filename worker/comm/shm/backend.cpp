@@ -80,6 +80,17 @@ PendingReduction ShmBackend::start_reduce_scatter(const std::string& call,
   return [shards = std::move(shards)] { return shards; };
 }
 
+// Nothing crosses a network here, so every rank may as well read everything.
+Tensors ShmBackend::scatter(const std::string& call, const Tensors& full_tensors) {
+  shm::broadcast(exchange_, call, arrays_of(full_tensors, full_tensors), 0);
+  Tensors shards;
+  for (const at::Tensor& full : full_tensors) {
+    const ShardRange range(full.numel(), rank(), size());
+    shards.push_back(full.view(-1).narrow(0, range.first, range.count).clone());
+  }
+  return shards;
+}
+
 // All the work waits for the full tensors. An early start would overlap nothing, and cost a copy.
 PendingAllGather ShmBackend::start_all_gather(const std::string& call, const Tensors& shards,
                                               const std::vector<std::int64_t>& /*sizes*/) {

@@ -29,6 +29,7 @@ class ShmBackend final : public Backend {
                                     Op op) override;
   PendingReduction start_reduce_scatter(const std::string& call,
                                         const Tensors& full_tensors) override;
+  Tensors scatter(const std::string& call, const Tensors& full_tensors) override;
   PendingAllGather start_all_gather(const std::string& call, const Tensors& shards,
                                     const std::vector<std::int64_t>& sizes) override;
 

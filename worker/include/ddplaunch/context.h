@@ -2,6 +2,7 @@
 
 #include <ATen/core/Generator.h>
 #include <ATen/core/Tensor.h>
+#include <ddplaunch/captured_step.h>
 #include <ddplaunch/checkpoints.h>
 #include <ddplaunch/detail/dataset_source.h>
 #include <ddplaunch/detail/export.h>
@@ -11,6 +12,7 @@
 #include <torch/data/example.h>
 #include <torch/nn/module.h>
 #include <torch/nn/pimpl.h>
+#include <torch/optim/optimizer.h>
 
 #include <concepts>
 #include <cstdint>
@@ -98,6 +100,17 @@ class DDPLAUNCH_API Context {
 
   // Collective. Scales gradients down to a joint L2 norm of `max`, and returns the norm they had.
   double clip_grad_norm(const std::vector<torch::Tensor>& parameters, double max);
+  // The same without a wait for the device. The norm is a float on device().
+  torch::Tensor clip_grad_norm_on_device(const std::vector<torch::Tensor>& parameters, double max);
+  // The same for the optimizer's parameters, and then its step. Our optimizers do both in one pass.
+  torch::Tensor clip_and_step(torch::optim::Optimizer& optimizer, double max);
+
+  // Returns a step that acts as `function`, and on GPUs replays it as a CUDA graph. The function
+  // takes tensors, and its own code on the host runs only in some of the calls.
+  template <class Function>
+  CapturedStep<Function> capture(Function function) {
+    return {new_step_graph(), std::move(function)};
+  }
 
   // A scope for mixed precision on device(), in torch::kBFloat16 or kHalf. kFloat turns it off.
   [[nodiscard]] Autocast autocast(at::ScalarType dtype) const;
@@ -131,8 +144,8 @@ class DDPLAUNCH_API Context {
   void log(std::string_view name, double value);
   void log(std::string_view name, const torch::Tensor& value);
   // The line then shows the weighted mean over steps and ranks. Weight 0 leaves the value out.
-  void log(std::string_view name, double value, detail::LossWeight weight);
-  void log(std::string_view name, const torch::Tensor& value, detail::LossWeight weight);
+  void log(std::string_view name, double value, const detail::LossWeight& weight);
+  void log(std::string_view name, const torch::Tensor& value, const detail::LossWeight& weight);
 
   // Collective. Call it last in each optimizer step. The ranks agree here to save, or to save and
   // throw Stopped.
@@ -146,6 +159,7 @@ class DDPLAUNCH_API Context {
  private:
   friend detail::Runtime& detail::runtime_of(const Context& ctx);
 
+  std::shared_ptr<detail::StepGraph> new_step_graph();
   std::int64_t sum_integers(std::int64_t value);
   std::unique_ptr<detail::BatchStream> open_stream(const detail::BatchSource& source,
                                                    const LoaderOptions& options);

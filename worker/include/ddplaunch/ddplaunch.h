@@ -3,6 +3,7 @@
 // Everything that a trainer needs from ddplaunch. Names in ddplaunch::detail are not for trainers.
 
 #include <ddplaunch/averaged_weights.h>
+#include <ddplaunch/captured_step.h>
 #include <ddplaunch/checkpoints.h>
 #include <ddplaunch/context.h>
 #include <ddplaunch/failure.h>

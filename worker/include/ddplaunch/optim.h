@@ -13,12 +13,28 @@
 // Replacements for torch::optim's classes, with the same constructors, options and saved state. A
 // step is one fused pass over each parameter, and throws if a gradient was never reduced.
 namespace ddplaunch {
+namespace detail {
+template <class Optimizer>
+struct AdamSteps;
+
+// The steps that the device has skipped, and that these parameters' counts still include.
+struct SkippedSteps {
+  at::Tensor count;
+  std::vector<void*> parameters;
+};
+}  // namespace detail
 
 class DDPLAUNCH_API AdamW : public torch::optim::AdamW {
  public:
   using torch::optim::AdamW::AdamW;
   torch::Tensor step(LossClosure closure = nullptr) override;
   void save(torch::serialize::OutputArchive& archive) const override;
+  void load(torch::serialize::InputArchive& archive) override;
+
+ private:
+  friend struct detail::AdamSteps<AdamW>;
+
+  mutable detail::SkippedSteps skipped_;
 };
 
 class DDPLAUNCH_API Adam : public torch::optim::Adam {
@@ -26,6 +42,12 @@ class DDPLAUNCH_API Adam : public torch::optim::Adam {
   using torch::optim::Adam::Adam;
   torch::Tensor step(LossClosure closure = nullptr) override;
   void save(torch::serialize::OutputArchive& archive) const override;
+  void load(torch::serialize::InputArchive& archive) override;
+
+ private:
+  friend struct detail::AdamSteps<Adam>;
+
+  mutable detail::SkippedSteps skipped_;
 };
 
 class DDPLAUNCH_API SGD : public torch::optim::SGD {

@@ -56,11 +56,16 @@ struct ReplicaOptions {
   // Halves the bytes of float gradients on the wire, and rounds them to 8 bits of precision.
   bool exchange_bfloat16 = false;
   NonFinite non_finite = NonFinite::kStop;
+  // Promises that every loss uses every trainable parameter, in the same way on all ranks. Backward
+  // then needs no walk of the graph, and on GPUs it does not wait for the other ranks' hosts.
+  bool static_graph = false;
+  // Under autocast, Sharded blocks all-gather their matrices in its dtype. The shards stay float32.
+  bool gather_16_bit = false;
 };
 
 struct BackwardOptions {
   // What the loss's sum was divided by: a number of samples or tokens, or the sum of their class
-  // weights. 0 adds zeros, even if the loss is NaN.
+  // weights. 0 adds zeros, even if the loss is NaN. It may be a tensor with one value.
   detail::LossWeight weight = 1;
   // False accumulates on this rank, like DDP's no_sync(). The next call that syncs reduces the sum.
   bool sync = true;

@@ -5,17 +5,14 @@
 #include <ddplaunch/options.h>
 #include <torch/optim/optimizer.h>
 
-#include <cstdint>
+#include <limits>
+#include <memory>
 
 namespace ddplaunch {
 class DataParallel;
 namespace detail {
+class LossScale;
 struct Trackable;
-
-struct ScalerState {
-  double scale;
-  std::int64_t steps_at_scale = 0;
-};
 }  // namespace detail
 
 // While it lives, this thread's matrix products and convolutions on one kind of device run in a
@@ -39,16 +36,20 @@ class DDPLAUNCH_API Autocast {
 // makes it. Track it, or a resumed run starts again from the initial scale.
 class DDPLAUNCH_API LossScaler {
  public:
-  LossScaler(LossScaler&&) = default;
-  LossScaler& operator=(LossScaler&&) = default;
+  LossScaler(LossScaler&& other) noexcept;
+  LossScaler& operator=(LossScaler&& other) noexcept;
 
-  // Replaces Context::backward. Each gradient is unscaled as it arrives, so .grad() holds the same
-  // values as it would without a scaler.
+  // Replaces Context::backward. After a reduction, .grad() holds the same values as it would
+  // without a scaler.
   void backward(const torch::Tensor& loss, const BackwardOptions& options = {});
   // Collective, and replaces optimizer.step(). If any rank has a gradient that is not finite, all
   // skip the step, halve the scale and return false. Throws when the scale cannot go any lower.
   bool step(torch::optim::Optimizer& optimizer);
-  double scale() const { return state_.scale; }
+  // The same without a wait for the device, and with clipping. Returns the gradients' norm, as a
+  // float on the device. If that is not finite, the step is skipped.
+  torch::Tensor clip_and_step(torch::optim::Optimizer& optimizer,
+                              double max = std::numeric_limits<double>::infinity());
+  double scale() const;  // After clip_and_step, it waits for the device.
 
  private:
   friend class Context;
@@ -56,8 +57,7 @@ class DDPLAUNCH_API LossScaler {
   LossScaler(DataParallel& parallel, const LossScalerOptions& options);
 
   DataParallel* parallel_;
-  std::int64_t growth_steps_;
-  detail::ScalerState state_;
+  std::shared_ptr<detail::LossScale> state_;
 };
 
 }  // namespace ddplaunch

@@ -106,8 +106,9 @@ void remove_the_sample(T& once, const T& twice) {
       once.clear();
     } else {
       if (once.size() != twice.size()) once.clear();
-      for (std::size_t index = 0; index < once.size(); ++index)
+      for (std::size_t index = 0; index < once.size(); ++index) {
         remove_the_sample(once[index], twice[index]);
+      }
     }
   } else if constexpr (requires { typename T::mapped_type; }) {
     for (auto& [key, part] : once) {

@@ -37,7 +37,7 @@ struct Trackable {
   Trackable(AveragedWeights& weights) : target(weights.averages_.get()) {}
   template <class Batch>
   Trackable(Loader<Batch>& loader) : target(loader.stream_.get()) {}
-  Trackable(LossScaler& scaler) : target(&scaler.state_) {}
+  Trackable(LossScaler& scaler) : target(scaler.state_.get()) {}
   Trackable(at::Tensor& tensor) : target(&tensor) {}
   Trackable(std::string& text) : target(through<std::string>(text)) {}
   template <std::integral Integer>
@@ -53,7 +53,7 @@ struct Trackable {
   }
 
   std::variant<ModuleRef, torch::optim::Optimizer*, torch::optim::LRScheduler*,
-               torch::optim::ReduceLROnPlateauScheduler*, Averages*, BatchStream*, ScalerState*,
+               torch::optim::ReduceLROnPlateauScheduler*, Averages*, BatchStream*, LossScale*,
                at::Tensor*, Accessors<std::int64_t>, Accessors<double>, Accessors<std::string>>
       target;
 };

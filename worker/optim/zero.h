@@ -1,0 +1,39 @@
+#pragma once
+
+#include <vector>
+
+#include "worker/comm/process_group.h"
+#include "worker/optim/step.h"
+
+namespace ddplaunch {
+
+// While this lives, each of an optimizer's ZeRO parameters that has a gradient is its shard. So any
+// update changes only that, and keeps state for only that.
+class ZeroShards {
+ public:
+  ZeroShards(const torch::optim::Optimizer& optimizer, const StateTensors& state_tensors);
+  ZeroShards(const ZeroShards&) = delete;
+  ZeroShards& operator=(const ZeroShards&) = delete;
+  ~ZeroShards();
+
+  // Collective. Updates the parameters bucket by bucket, and all-gathers each bucket while the next
+  // is updated. `update` gets a test for its bucket. The last has all parameters that are not
+  // ZeRO's.
+  using IsInBucket = std::function<bool(const at::Tensor&)>;
+  void update_and_gather(const std::function<void(const IsInBucket&)>& update) const;
+
+ private:
+  struct Shard {
+    at::Tensor parameter;
+    const ProcessGroup* group;
+    at::Tensor full;
+    at::Tensor row_major;  // A copy of `full`, if that has other strides.
+    at::Tensor values;     // A view of `row_major`.
+  };
+
+  std::size_t bucket_bytes() const;
+
+  std::vector<Shard> shards_;
+};
+
+}  // namespace ddplaunch
