@@ -126,11 +126,11 @@ TEST(StandIn, ASaveQueuesItsCopiesAndGetsTheRightBytes) {
 }
 
 // FSDP2 sends 2 + 2 + 4 bytes for each value of a block in each micro-batch, and 2 + 4 for the
-// rest.
+// rest. Each all-gather of ZeRO's needs two launches, to pack and to unpack its bucket.
 TEST(StandIn, CountsAStepOfGpt2) {
   constexpr std::int64_t kInBlocks = 85'054'464;
   constexpr std::int64_t kOutside = 39'421'440;
-  for (const std::string mode : {"default", "split", "sharded"}) {
+  for (const auto& [mode, gathers] : {std::pair("default", 0), {"split", 4}, {"sharded", 2}}) {
     const auto result = stand_in_for_training().launch({"--nproc", "2", "--log-every", "1000",
                                                         built("tests/workloads.so"), "gpt2",
                                                         "--mode", mode, "--batch", "1", "--count"});
@@ -140,7 +140,7 @@ TEST(StandIn, CountsAStepOfGpt2) {
         boost::json::parse(result.output.substr(start, result.output.find('}', start) + 1 - start));
     std::cout << mode << ": " << counts << '\n';
     EXPECT_EQ(counts.at("host_waits"), 0);
-    EXPECT_LE(counts.at("launches_in_update").as_int64(), 20);
+    EXPECT_LE(counts.at("launches_in_update").as_int64(), 20 + 2 * gathers);
     EXPECT_LE(counts.at("collective_bytes").as_int64(), 4 * (8 * kInBlocks + 6 * kOutside));
   }
 }

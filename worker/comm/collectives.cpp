@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "worker/comm/shard_range.h"
+#include "worker/comm/shm/backend.h"
 #include "worker/comm/tensor_groups.h"
 #include "worker/compat/tensors.h"
 #include "worker/device/device.h"
@@ -277,6 +278,17 @@ PendingAllGather start_all_gather(const ProcessGroup& group, const std::string& 
           [&] { finish(full_tensors.empty() ? Tensors() : select(full_tensors, indices)); });
     }
   };
+}
+
+void all_gather_range(const ProcessGroup& group, const char* caller, const Tensors& full_tensors,
+                      std::int64_t first, std::int64_t count) {
+  std::int64_t values = 0;
+  for (const at::Tensor& full : full_tensors) values += full.numel();
+  group.communicate(describe_call(caller, values, full_tensors[0].scalar_type()), c10::kCPU,
+                    [&](Backend& backend, const auto& call) {
+                      dynamic_cast<ShmBackend&>(backend).all_gather_range(call, full_tensors, first,
+                                                                          count);
+                    });
 }
 
 Tensors scatter_from_main(const ProcessGroup& group, const Tensors& full_tensors) {

@@ -33,6 +33,10 @@ PendingReduction start_reduce_scatter(const ProcessGroup& group, const std::stri
                                       Tensors full_tensors, bool in_bfloat16);
 PendingAllGather start_all_gather(const ProcessGroup& group, const std::string& caller,
                                   const Tensors& shards, const std::vector<std::int64_t>& sizes);
+// Only in shared memory. Each full tensor holds this rank's shard. It gets values [first, first +
+// count) of every other rank's shard.
+void all_gather_range(const ProcessGroup& group, const char* caller, const Tensors& full_tensors,
+                      std::int64_t first, std::int64_t count);
 // This rank's shard of each of rank 0's tensors, on the tensor's device. It may overwrite them.
 Tensors scatter_from_main(const ProcessGroup& group, const Tensors& full_tensors);
 // This rank's shard, which is a view if `full` is contiguous. It does not communicate.

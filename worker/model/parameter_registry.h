@@ -27,6 +27,8 @@ struct ShardSpec {
   // For the drift check, which cannot compare shards but can compare their learning rates.
   double latest_rate = 0;
   bool gathers_16_bit = false;
+  // The parameter's version, if an optimizer has seen that this rank's shard is finite at it.
+  std::optional<std::int64_t> finite_at_version{};
 
   // An FSDP shard has as many dimensions as its parameter, as in [count, 1, 1]. So the usual rule
   // that only matrices get weight decay holds for shards too.

@@ -6,6 +6,7 @@
 #include <map>
 #include <tuple>
 #include <typeinfo>
+#include <utility>
 
 #include "worker/capture/recording.h"
 #include "worker/device/transfers.h"
@@ -24,6 +25,11 @@ struct AdamCall {
   std::vector<std::int64_t*> steps;
 };
 
+// The device, and the count of steps so far.
+using StepKey = std::pair<c10::DeviceIndex, std::int64_t>;
+// The kernels' step counts. All buckets of a step share them, because each costs a launch.
+using StepTensors = std::map<StepKey, at::Tensor>;
+
 }  // namespace
 
 // The host counts every step, and the device counts those that it has skipped. The kernel gets the
@@ -39,13 +45,15 @@ struct detail::AdamSteps {
 
   static at::Tensor step(Ours& optimizer, const torch::optim::Optimizer::LossClosure& closure,
                          const GradientScaling& scaling) {
-    return take_step(optimizer, closure,
-                     {.state_tensors = state_tensors,
-                      .unfused = [&] { optimizer.Stock::step(); },
-                      .fused = [&](const GradientScaling& left) { fused_step(optimizer, left); },
-                      .begin = [&](const at::Tensor& verdict) { count_skip(optimizer, verdict); },
-                      .constants = constants},
-                     scaling);
+    StepTensors steps;
+    return take_step(
+        optimizer, closure,
+        {.state_tensors = state_tensors,
+         .unfused = [&] { optimizer.Stock::step(); },
+         .fused = [&](const GradientScaling& left) { return fused_calls(optimizer, left, steps); },
+         .begin = [&](const at::Tensor& verdict) { count_skip(optimizer, verdict); },
+         .constants = constants},
+        scaling);
   }
 
   static void settle(const Ours& optimizer) {
@@ -106,7 +114,9 @@ struct detail::AdamSteps {
     }
   }
 
-  static void fused_step(Ours& optimizer, const GradientScaling& scaling) {
+  static FusedCalls fused_calls(Ours& optimizer, const GradientScaling& scaling,
+                                StepTensors& steps) {
+    FusedCalls all;
     for (std::size_t group = 0; group < optimizer.param_groups().size(); ++group) {
       const auto& options = static_cast<const Options&>(optimizer.param_groups()[group].options());
       std::map<std::tuple<std::int64_t, c10::DeviceIndex, at::ScalarType>, AdamCall> calls;
@@ -120,29 +130,43 @@ struct detail::AdamSteps {
         if (options.amsgrad()) call.max_squares.push_back(state.max_exp_avg_sq());
         call.steps.push_back(&state.step());
       }
-      for (const auto& item : calls) run_kernel(optimizer, group, item.second, scaling);
+      for (auto& [key, call] : calls) {
+        const at::Tensor step = count_step(optimizer, call, scaling, steps);
+        all.push_back(bind_kernel(optimizer, group, std::move(call), step, scaling));
+      }
     }
+    return all;
   }
 
-  static void run_kernel(Ours& optimizer, std::size_t group, const AdamCall& call,
-                         const GradientScaling& scaling) {
-    Recording::before_each_step([steps = call.steps, parameters = call.parameters] {
-      for (std::int64_t* step : steps) ++*step;
+  static at::Tensor count_step(Ours& optimizer, const AdamCall& call,
+                               const GradientScaling& scaling, StepTensors& steps) {
+    const c10::Device device = call.parameters[0].device();
+    at::Tensor& step = steps[{device.index(), *call.steps[0]}];
+    Recording::before_each_step([counts = call.steps, parameters = call.parameters] {
+      for (std::int64_t* count : counts) ++*count;
       std::ranges::for_each(parameters, bump_version);  // The kernel omits this.
     });
-    const c10::Device device = call.parameters[0].device();
-    at::Tensor step =
+    if (step.defined()) return step;
+    step =
         Recording::number([first = call.steps[0]] { return static_cast<double>(*first); }, device);
     if (scaling.has_overflowed.defined()) step = step - optimizer.skipped_.count.to(device);
+    return step;
+  }
+
+  static FusedCall bind_kernel(Ours& optimizer, std::size_t group, AdamCall call,
+                               const at::Tensor& step, const GradientScaling& scaling) {
     const auto& options = static_cast<const Options&>(optimizer.param_groups()[group].options());
-    const GradientScaling here = scaling.on(device);
-    with_learning_rate(optimizer, group, device, [&](const auto& rate) {
+    const auto kernel = [&options, step, here = scaling.on(step.device())](
+                            const FusedCall::Lists& lists, const auto& rate) {
       fused_adam<kIsAdamW>(
-          call.parameters, call.gradients, call.averages, call.squares, call.max_squares,
-          std::vector(call.parameters.size(), step), rate, std::get<0>(options.betas()),
-          std::get<1>(options.betas()), options.weight_decay(), options.eps(), options.amsgrad(),
+          lists[0], lists[1], lists[2], lists[3], lists[4], std::vector(lists[0].size(), step),
+          rate, std::get<0>(options.betas()), std::get<1>(options.betas()), options.weight_decay(),
+          options.eps(), options.amsgrad(),
           /*maximize=*/false, if_defined(here.divisor), if_defined(here.has_overflowed));
-    });
+    };
+    return {{std::move(call.parameters), std::move(call.gradients), std::move(call.averages),
+             std::move(call.squares), std::move(call.max_squares)},
+            with_learning_rate(optimizer, group, step.device(), kernel)};
   }
 };
 

@@ -32,8 +32,8 @@ bool has_16_bits_on_the_cpu(const torch::optim::OptimizerParamGroup& group) {
   });
 }
 
-void fused_step(torch::optim::Optimizer& optimizer, std::size_t number,
-                const GradientScaling& scaling) {
+void add_fused_calls(torch::optim::Optimizer& optimizer, std::size_t number,
+                     const GradientScaling& scaling, FusedCalls& all) {
   const torch::optim::OptimizerParamGroup& group = optimizer.param_groups()[number];
   const auto& options = static_cast<const torch::optim::SGDOptions&>(group.options());
   std::map<std::tuple<bool, c10::DeviceIndex, at::ScalarType>, SgdCall> calls;
@@ -55,13 +55,15 @@ void fused_step(torch::optim::Optimizer& optimizer, std::size_t number,
   }
   for (const auto& [key, call] : calls) {
     const c10::Device device = call.parameters[0].device();
-    const GradientScaling here = scaling.on(device);
-    with_learning_rate(optimizer, number, device, [&](const auto& rate) {
-      kFusedSgd(call.parameters, call.gradients, call.momenta, options.weight_decay(),
-                options.momentum(), rate, options.dampening(), options.nesterov(),
-                /*maximize=*/false, /*is_first_step=*/std::get<0>(key), if_defined(here.divisor),
+    const auto kernel = [&options, is_first_step = std::get<0>(key), here = scaling.on(device)](
+                            const FusedCall::Lists& lists, const auto& rate) {
+      kFusedSgd(lists[0], lists[1], lists[2], options.weight_decay(), options.momentum(), rate,
+                options.dampening(), options.nesterov(),
+                /*maximize=*/false, is_first_step, if_defined(here.divisor),
                 if_defined(here.has_overflowed));
-    });
+    };
+    all.push_back({{call.parameters, call.gradients, call.momenta},
+                   with_learning_rate(optimizer, number, device, kernel)});
     Recording::before_each_step([parameters = call.parameters] {
       std::ranges::for_each(parameters, bump_version);  // The kernel omits this.
     });
@@ -112,9 +114,11 @@ UpdateRule rule_of(SGD& optimizer) {
               },
           .fused =
               [&optimizer](const GradientScaling& scaling) {
+                FusedCalls all;
                 for (std::size_t group = 0; group < optimizer.param_groups().size(); ++group) {
-                  fused_step(optimizer, group, scaling);
+                  add_fused_calls(optimizer, group, scaling, all);
                 }
+                return all;
               },
           .can_fuse =
               [&optimizer] {

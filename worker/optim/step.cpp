@@ -135,7 +135,15 @@ void update_parameters(Optimizer& optimizer, const UpdateRule& rule, GradientSca
   }
   if (rule.begin) rule.begin(scaling.has_overflowed);
   shards.update_and_gather([&](const ZeroShards::IsInBucket& is_in_bucket) {
-    with_only(optimizer, is_in_bucket, [&] { is_fused ? rule.fused(scaling) : rule.unfused(); });
+    FusedCalls calls;
+    with_only(optimizer, is_in_bucket, [&] {
+      if (is_fused) {
+        calls = rule.fused(scaling);
+      } else {
+        rule.unfused();
+      }
+    });
+    return calls;
   });
 }
 

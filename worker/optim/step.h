@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "worker/compat/tensors.h"
+#include "worker/optim/fused_call.h"
 
 // What the optimizers have in common.
 namespace ddplaunch {
@@ -27,7 +28,7 @@ struct UpdateRule {
   StateTensors state_tensors;
   std::function<void()> unfused;
   // The rest is for an optimizer that has a fused kernel.
-  std::function<void(const GradientScaling&)> fused{};
+  std::function<FusedCalls(const GradientScaling&)> fused{};
   std::function<bool()> can_fuse{};
   // Called once before the buckets, if the step is taken or may be. `has_overflowed` is defined if
   // only the fused kernel will know.
@@ -47,12 +48,15 @@ at::Tensor take_step(torch::optim::Optimizer& optimizer,
 at::Tensor learning_rate_on(torch::optim::Optimizer& optimizer, std::size_t group,
                             c10::Device device);
 
-// Calls kernel(rate), with that tensor or with a double.
+// Binds the second argument of kernel(lists, rate) to that tensor, or else to a double.
 template <class Kernel>
-void with_learning_rate(torch::optim::Optimizer& optimizer, std::size_t group, c10::Device device,
+auto with_learning_rate(torch::optim::Optimizer& optimizer, std::size_t group, c10::Device device,
                         Kernel kernel) {
-  const at::Tensor rate = learning_rate_on(optimizer, group, device);
-  rate.defined() ? kernel(rate) : kernel(optimizer.param_groups()[group].options().get_lr());
+  return
+      [kernel = std::move(kernel), tensor = learning_rate_on(optimizer, group, device),
+       number = optimizer.param_groups()[group].options().get_lr()](const FusedCall::Lists& lists) {
+        tensor.defined() ? kernel(lists, tensor) : kernel(lists, number);
+      };
 }
 
 // Each takes a step and returns true, if the optimizer is exactly one of its classes of ours.

@@ -17,21 +17,26 @@ class ZeroShards {
   ~ZeroShards();
 
   // Collective. Updates the parameters bucket by bucket, and all-gathers each bucket while the next
-  // is updated. `update` gets a test for its bucket. The last has all parameters that are not
-  // ZeRO's.
+  // is updated. `update` gets a test for its bucket, and returns the calls that it has left to run.
+  // The last bucket has all parameters that are not ZeRO's.
   using IsInBucket = std::function<bool(const at::Tensor&)>;
-  void update_and_gather(const std::function<void(const IsInBucket&)>& update) const;
+  void update_and_gather(const std::function<FusedCalls(const IsInBucket&)>& update) const;
 
  private:
   struct Shard {
     at::Tensor parameter;
-    const ProcessGroup* group;
+    ShardSpec* sharding;
     at::Tensor full;
     at::Tensor row_major;  // A copy of `full`, if that has other strides.
     at::Tensor values;     // A view of `row_major`.
   };
 
-  std::size_t bucket_bytes() const;
+  using Bucket = std::vector<const Shard*>;
+
+  std::vector<Bucket> buckets() const;
+  // Returns the function that finishes the all-gather.
+  static std::function<void()> start_gather(const Bucket& bucket);
+  static void update_and_gather_in_chunks(const Bucket& bucket, const FusedCalls& calls);
 
   std::vector<Shard> shards_;
 };

@@ -1,6 +1,8 @@
 #include "worker/parallel/clip.h"
 
+#include <algorithm>
 #include <cmath>
+#include <iterator>
 #include <unordered_set>
 
 #include "worker/capture/recording.h"
@@ -71,6 +73,18 @@ void multiply_gradients(const Tensors& parameters, Multiply multiply) {
   }
 }
 
+// Every rank has the full gradients, so each reads only about its share of them.
+Tensors own_share_of(const Tensors& full_gradients, const ProcessGroup& group) {
+  std::vector<std::int64_t> values(static_cast<std::size_t>(group.size()));
+  Tensors own;
+  for (const at::Tensor& gradient : full_gradients) {
+    const auto least = std::ranges::min_element(values);
+    *least += gradient.numel();
+    if (least - values.begin() == group.rank()) own.push_back(gradient);
+  }
+  return own;
+}
+
 double norm_over_ranks(const ProcessGroup& group, const Gradients& gradients, const char* caller) {
   const at::NoGradGuard no_grad;
   const BypassShardGuards shards_are_summed;
@@ -104,19 +118,17 @@ double clip_grad_norm(const ProcessGroup& group, ParameterRegistry& registry,
 at::Tensor gradient_norm_on_device(const ProcessGroup& group, ParameterRegistry& registry,
                                    const Tensors& parameters, const char* caller) {
   Gradients gradients = distinct_gradients(registry, parameters);
-  const bool has_shards = !gradients.shards.empty();
-  // Full gradients are equal, but different processors round their norm differently. Use rank 0's.
   Tensors own = std::move(gradients.shards);
-  if (group.rank() == 0) own.insert(own.end(), gradients.full.begin(), gradients.full.end());
+  std::ranges::move(own_share_of(gradients.full, group), std::back_inserter(own));
   const at::NoGradGuard no_grad;
   const BypassShardGuards shards_are_summed;
   const auto as_float = at::device(group.device()).dtype(at::kFloat);
   at::Tensor norm = own.empty() ? at::zeros({}, as_float) : norm_of_each(own).norm().to(as_float);
   if (group.size() > 1) {
-    norm = start_all_reduce(group, caller, {(has_shards ? norm.square_() : norm).view(1)},
+    norm = start_all_reduce(group, caller, {norm.square_().view(1)},
                             /*in_bfloat16=*/false)()[0]
-               .squeeze();
-    if (has_shards) norm.sqrt_();
+               .squeeze()
+               .sqrt_();
   }
   if (Recording* recording = Recording::current()) recording->trace().add_own(norm);
   return norm;

@@ -16,8 +16,15 @@ namespace ddplaunch {
 namespace {
 
 constexpr std::size_t kLossesKept = 256;
+constexpr std::int64_t kStepsBetweenThoroughChecks = 100;
+
 // A step changes few rows of a sparse embedding, and reading all of them could take longer than it.
-constexpr std::int64_t kStepsBetweenSparseChecks = 100;
+// A shard that the optimizer has checked can have changed only through data(), which is rare.
+bool needs_only_thorough_checks(const Parameter& parameter) {
+  return parameter.has_sparse_gradient() ||
+         (parameter.sharding() != nullptr &&
+          parameter.sharding()->finite_at_version == version_of(parameter.tensor()));
+}
 
 bool has_real_numbers(const at::Tensor& tensor) {
   return tensor.layout() == at::kStrided && tensor.numel() > 0 && tensor.element_size() > 1 &&
@@ -87,17 +94,17 @@ void FiniteCheck::on_reduction(const Replica& replica) {
 
 void FiniteCheck::on_step(std::int64_t step) {
   step_ = step;
-  check(/*with_sparse=*/step % kStepsBetweenSparseChecks == 0);
+  check(/*is_thorough=*/step % kStepsBetweenThoroughChecks == 0);
 }
 
-void FiniteCheck::check(bool with_sparse) {
+void FiniteCheck::check(bool is_thorough) {
   std::vector<const Parameter*> on_devices;
   for (const Replica* replica : replicas_) {
     if (replica->options().non_finite == NonFinite::kIgnore) continue;
     const bool was_trained = trained_.erase(replica) > 0;
     for (const Parameter& parameter : replica->parameters()) {
       const at::Tensor& tensor = parameter.tensor();
-      const bool is_due = parameter.has_sparse_gradient() ? with_sparse : was_trained;
+      const bool is_due = needs_only_thorough_checks(parameter) ? is_thorough : was_trained;
       if (!is_due || !tensor.requires_grad() || !has_real_numbers(tensor) ||
           exempt_.contains(&parameter)) {
         continue;

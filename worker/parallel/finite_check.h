@@ -28,7 +28,7 @@ class FiniteCheck {
   void resume_at(std::int64_t step) { step_ = step; }
 
   // Also looks at what on_step() has left for later.
-  void check_all() { check(/*with_sparse=*/true); }
+  void check_all() { check(/*is_thorough=*/true); }
   // Whether this rank has a reason to call require_finite().
   bool has_finding();
   // Both throw PermanentFailure unless the weights are finite by now. The first is collective.
@@ -49,7 +49,7 @@ class FiniteCheck {
     Download norms;
   };
 
-  void check(bool with_sparse);
+  void check(bool is_thorough);
   void start_on_devices(const std::vector<const Parameter*>& parameters);
   void collect(bool wait);
   std::optional<Finding> take_confirmed();

@@ -26,6 +26,18 @@ TEST_P(Modes, WeightsThatTakeManyRoundsOfSharedMemory) {
   ModeTwins(GetParam(), build).expect_to_follow();
 }
 
+// At 3 ranks, the shards of the large weight end one value after a chunk, or one value before.
+TEST_P(Modes, AnUpdateOfSeveralChunks) {
+  ModeTwins twins(GetParam(), [](Mode) {
+    return torch::nn::Sequential(torch::nn::Linear(5, 11), torch::nn::Linear(11, 35747));
+  });
+  const auto options = torch::optim::AdamWOptions(1e-2).amsgrad(true).eps(1e-4);
+  ddplaunch::AdamW own(twins.net->parameters(), options);
+  torch::optim::AdamW plain(twins.alone->parameters(), options);
+  twins.train(own, plain, 2);
+  twins.expect_same_weights(1e-8);
+}
+
 TEST_P(Modes, EachOptimizerWithItsOptions) {
   namespace optim = torch::optim;
   const auto expect_to_match = [&]<class Own, class Stock>(const auto& options) {

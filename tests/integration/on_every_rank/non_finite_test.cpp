@@ -81,6 +81,32 @@ TEST_P(NonFinite, ASkippedStepChangesNothing) {
   twins.expect_same_weights(1e-8);
 }
 
+// In shared memory, ZeRO's update checks each chunk, and ctx.step() relies on that.
+TEST(NonFiniteAlone, IsFoundInTheLastChunkOfAnUpdateAndAfterAnUpdate) {
+  for (const std::string_view how : {"gradient", "in place", "data"}) {
+    const SharedDir dir;
+    torch::nn::Module net;
+    const Tensor weight = net.register_parameter("weight", torch::zeros({400'000}));
+    ctx().replicate(net, {.split = ddplaunch::Split::kState});
+    ddplaunch::SGD optimizer(net.parameters(), 0.1);
+    auto checkpoints = ctx().checkpoints(dir.path());
+    checkpoints.track("net", net);
+    const Tensor factors = torch::ones_like(weight);
+    if (how == "gradient") factors[-1] = NAN;
+    ctx().backward((weight * factors).sum());
+    optimizer.step();
+    if (how != "gradient") (how == "data" ? weight.data() : weight.detach())[-1] = NAN;
+    ctx().step();
+    ctx().barrier();  // A GPU has then given its result.
+    EXPECT_THAT(error_from([&] {
+                  how == "data" ? (void)checkpoints.save() : ctx().backward(weight.sum());
+                }),
+                testing::HasSubstr(c10::str("after step ", ctx().steps(), ", parameter 'weight'")))
+        << how;
+    weight.detach().zero_();
+  }
+}
+
 TEST(NonFiniteAlone, AMaskOfMinusInfinityMayBeTrained) {
   torch::nn::Module net;
   const Tensor scores = net.register_parameter("scores", torch::tensor({1.F, 2.F, -INFINITY}));

@@ -99,4 +99,16 @@ PendingAllGather ShmBackend::start_all_gather(const std::string& call, const Ten
   };
 }
 
+void ShmBackend::all_gather_range(const std::string& call, const Tensors& full_tensors,
+                                  std::int64_t first, std::int64_t count) {
+  shm::Arrays arrays = arrays_of(full_tensors, full_tensors);
+  for (shm::Array& array : arrays) {
+    array.shard += ShardRange(array.values, rank(), size()).first *
+                   static_cast<std::int64_t>(c10::elementSize(array.dtype));
+    array.first_in_shard = first;
+    array.end_in_shard = first + count;
+  }
+  shm::all_gather(exchange_, call, arrays);
+}
+
 }  // namespace ddplaunch

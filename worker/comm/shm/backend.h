@@ -32,6 +32,8 @@ class ShmBackend final : public Backend {
   Tensors scatter(const std::string& call, const Tensors& full_tensors) override;
   PendingAllGather start_all_gather(const std::string& call, const Tensors& shards,
                                     const std::vector<std::int64_t>& sizes) override;
+  void all_gather_range(const std::string& call, const Tensors& full_tensors, std::int64_t first,
+                        std::int64_t count);
 
   // A call costs almost nothing, so gradients are best reduced while they are in the cache.
   std::size_t max_bucket_bytes() const override { return std::size_t{1} << 20U; }

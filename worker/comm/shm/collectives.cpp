@@ -51,14 +51,16 @@ void in_rounds(const Arrays& arrays, int shards, std::int64_t round_bytes, Run r
   Round round;
   std::int64_t filled = 0;
   for (const Array& array : arrays) {
-    const std::int64_t bytes = ShardRange(array.values, 0, shards).padded_count * item_bytes(array);
-    for (std::int64_t offset = 0; offset < bytes;) {
+    const std::int64_t end =
+        item_bytes(array) *
+        std::min(array.end_in_shard, ShardRange(array.values, 0, shards).padded_count);
+    for (std::int64_t offset = item_bytes(array) * array.first_in_shard; offset < end;) {
       if (filled == round_bytes) {
         run(round);
         round.clear();
         filled = 0;
       }
-      const std::int64_t size = std::min(bytes - offset, round_bytes - filled);
+      const std::int64_t size = std::min(end - offset, round_bytes - filled);
       round.push_back({array, shards, offset, size, filled});
       offset += size;
       filled += size;

@@ -5,6 +5,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <limits>
 #include <string_view>
 #include <vector>
 
@@ -19,6 +20,9 @@ struct Array {
   std::int64_t values;
   c10::ScalarType dtype;
   std::byte* shard = nullptr;  // This rank's, as ShardRange defines it. It may lie inside `full`.
+  // The collective leaves out the values of each shard before and after these.
+  std::int64_t first_in_shard = 0;
+  std::int64_t end_in_shard = std::numeric_limits<std::int64_t>::max();
 };
 using Arrays = std::vector<Array>;
 
