@@ -9,7 +9,7 @@ ADDRESS, PORT = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
 
 
 def only_connects() -> None:
-    from torch.distributed import TCPStore  # noqa: PLC0415
+    from torch.distributed import TCPStore
 
     store = TCPStore(ADDRESS, PORT, is_master=False)
     store.set(str(RANK), "here")
@@ -17,7 +17,7 @@ def only_connects() -> None:
 
 
 def rank_0_ends_first() -> None:
-    import torch.distributed as dist  # noqa: PLC0415
+    import torch.distributed as dist
 
     store, _, _ = next(dist.rendezvous("env://"))
     if RANK == 0:
@@ -31,7 +31,7 @@ def rank_0_ends_first() -> None:
 
 
 def takes_another_port() -> None:
-    import torch.distributed as dist  # noqa: PLC0415
+    import torch.distributed as dist
 
     os.environ["MASTER_PORT"] = sys.argv[2]
     dist.init_process_group("gloo")

@@ -78,7 +78,7 @@ class Kit(unittest.TestCase):
 
     def test_the_report_is_whole_while_a_suite_runs(self) -> None:
         suites = self.run_all({"a": shell("cat ../*/one.json"), "b": shell("false")})
-        self.assertEqual(json.loads(suites["a"]["figures"]["output"])["failures"], ["a", "b"])  # type: ignore[index]
+        self.assertEqual(json.loads(suites["a"]["figures"]["output"])["failures"], ["a", "b"])
 
     def test_another_torch_or_no_gpu_is_refused(self) -> None:
         require_fit(MACHINE, BUILD, "cuda")

@@ -45,7 +45,8 @@ bool is_small(double squared_error, double squared_change) {
 
 }  // namespace
 
-std::optional<std::string> compare_with_eager(const NamedState& state, at::Generator generator,
+std::optional<std::string> compare_with_eager(const NamedState& state,
+                                              const at::Generator& generator,
                                               const std::function<at::Tensor()>& step_eagerly,
                                               const std::function<at::Tensor()>& replay) {
   const NamedState start = copy_to_host(state);

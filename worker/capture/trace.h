@@ -17,6 +17,9 @@ class Trace final : public OperatorObserver {
  public:
   explicit Trace(c10::Device device) : device_(device) {}
 
+  void before(const c10::FunctionSchema& schema, c10::ArrayRef<c10::IValue> arguments) override;
+  void after(c10::ArrayRef<c10::IValue> results) override;
+
   // Adds a call that is no operator.
   void add(std::string call) { calls_.push_back({std::move(call)}); }
   // The tensor belongs to this run, and another run may have another.
@@ -34,8 +37,6 @@ class Trace final : public OperatorObserver {
     std::vector<StorageId> outside{};
   };
 
-  void before(const c10::FunctionSchema& schema, c10::ArrayRef<c10::IValue> arguments) override;
-  void after(c10::ArrayRef<c10::IValue> results) override;
   std::string describe(const at::Tensor& tensor, bool is_written, Call& call);
 
   c10::Device device_;

@@ -9,11 +9,12 @@ class CudaGraph final : public DeviceGraph {
  public:
   void replay() override { graph_.replay(); }
 
- private:
+ protected:
   // In the global mode, a query by NCCL's watchdog or by a loader's thread would end the capture.
   void begin_capture() override { graph_.capture_begin({0, 0}, cudaStreamCaptureModeThreadLocal); }
   void end_capture() override { graph_.capture_end(); }
 
+ private:
   at::cuda::CUDAGraph graph_;
 };
 

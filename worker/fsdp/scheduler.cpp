@@ -167,7 +167,7 @@ template <class Node, class... Arguments>
 void add_node_at(const std::vector<at::Tensor*>& outputs, Arguments&&... arguments) {
   std::vector<at::Tensor*> places;
   variable_list differentiable;
-  for (at::Tensor* output : outputs) {
+  for (at::Tensor* output : outputs) {  // NOLINT(misc-const-correctness): `places` writes to it.
     if (!output->defined() || !torch::autograd::compute_requires_grad(*output)) continue;
     places.push_back(output);
     differentiable.push_back(*output);

@@ -60,7 +60,7 @@ struct detail::AdamSteps {
     SkippedSteps& skipped = optimizer.skipped_;
     if (skipped.parameters.empty()) return;
     const std::int64_t count = std::llround(read_number(skipped.count));
-    for (const TensorId parameter : std::exchange(skipped.parameters, {})) {
+    for (TensorId parameter : std::exchange(skipped.parameters, {})) {
       const auto state = optimizer.state().find(parameter);
       if (state != optimizer.state().end()) static_cast<State&>(*state->second).step() -= count;
     }

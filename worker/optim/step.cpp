@@ -98,6 +98,7 @@ void describe_for_replays(Optimizer& optimizer, const UpdateRule& rule, Recordin
                       [&optimizer, lasting, shape = OptimizerShape(optimizer, rule)] {
                         return shape == OptimizerShape(optimizer, lasting);
                       });
+  // NOLINTNEXTLINE(modernize-loop-convert): a group moves when the trainer adds another.
   for (std::size_t group = 0; group < optimizer.param_groups().size(); ++group) {
     recording.learning_rates.emplace_back(
         [&optimizer, group] { return optimizer.param_groups().at(group).options().get_lr(); });

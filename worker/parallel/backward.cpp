@@ -116,6 +116,7 @@ class DataParallel::Backward {
   std::vector<Replica*> allowed_replicas() const;
   void describe_replicas();
   std::vector<std::int64_t> shake_hands();
+  std::int64_t digest_of_places() const;
   Handshake::Facts own_facts() const;
   void act_on(const Handshake::Result& result, bool has_samples);
   void begin_replicas();
@@ -262,9 +263,10 @@ void DataParallel::Backward::describe_replicas() {
   }
 }
 
-Handshake::Facts DataParallel::Backward::own_facts() const {
+std::int64_t DataParallel::Backward::digest_of_places() const {
+  if (!places_) return 0;
   std::uint64_t digest = 0;
-  for (const Replica* replica : places_ ? allowed_ : std::vector<Replica*>()) {
+  for (const Replica* replica : allowed_) {
     for (const Parameter& parameter : replica->parameters()) {
       const auto found = places_->find(id_of(parameter.tensor()));
       const bool has_place = found != places_->end() && !parameter.is_fsdp();
@@ -272,10 +274,13 @@ Handshake::Facts DataParallel::Backward::own_facts() const {
     }
   }
   // Unless it is mixed, one rank's digest could be the mean of the others'.
-  return {
-      .collective_nodes = schedule_.digest(),
-      .places_of_gradients = places_ ? static_cast<std::int64_t>(derive_seed(digest, 0) >> 24U) : 0,
-      .has_scale_on_device = scale_on_device_.defined()};
+  return static_cast<std::int64_t>(derive_seed(digest, 0) >> 24U);
+}
+
+Handshake::Facts DataParallel::Backward::own_facts() const {
+  return {.collective_nodes = schedule_.digest(),
+          .places_of_gradients = digest_of_places(),
+          .has_scale_on_device = scale_on_device_.defined()};
 }
 
 std::vector<std::int64_t> DataParallel::Backward::shake_hands() {

@@ -19,6 +19,7 @@ bool BufferSync::has_resized() const {
 
 void BufferSync::find_different_shapes(const std::vector<NamedTensor>& buffers) {
   std::vector<std::int64_t> digests;
+  digests.reserve(buffers.size());
   for (const NamedTensor& buffer : buffers) {
     digests.push_back(static_cast<std::int64_t>(c10::get_hash(buffer.tensor.sizes()) >> 1U));
   }

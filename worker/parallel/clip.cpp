@@ -142,7 +142,7 @@ at::Tensor clipping_divisor(const at::Tensor& norm, double max) {
     recording->trace().add(fmt::format("a clipping to {}", max));
   }
   if (std::isinf(max)) return {};
-  at::Tensor divisor = at::rsub(norm, kNormEpsilon / max, -1 / max).clamp_min_(1);
+  const at::Tensor divisor = at::rsub(norm, kNormEpsilon / max, -1 / max).clamp_min_(1);
   return divisor.is_cpu() && divisor.item<float>() == 1 ? at::Tensor() : divisor;
 }
 

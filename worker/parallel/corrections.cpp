@@ -41,7 +41,7 @@ at::Tensor Corrections::factor_for(std::size_t replica) {
   const auto [place, nominal] = replica < weights_.size() ? weights_[replica] : Weight();
   if (place < 0) return loss_scale_.defined() ? loss_scale_.reciprocal() : at::Tensor();
   // As in the plan, an extra term that comes alone is the mean over its own samples.
-  at::Tensor divisor = at::where(sums()[place] > 0, sums()[place], sums()[place + 1]);
+  const at::Tensor divisor = at::where(sums()[place] > 0, sums()[place], sums()[place + 1]);
   if (loss_scale_.defined()) divisor.mul_(loss_scale_);
   return divisor.reciprocal_().mul_(nominal).nan_to_num_(NAN, /*posinf=*/0);
 }

@@ -13,7 +13,7 @@ StoredTensors open_weights(const std::filesystem::path& path);
 
 // The readers' errors say "it", so we add the file's name.
 template <class Read>
-auto naming_the_file(const std::filesystem::path& file, Read read) {
+auto naming_the_file(const std::filesystem::path& file, const Read& read) {
   try {
     return read();
   } catch (const FileError&) {

@@ -28,7 +28,7 @@ struct Collating : torch::data::datasets::BatchDataset<Collating<Batch>, Batch> 
 class Batches : public testing::TestWithParam<Mode> {
  protected:
   // Accumulates an epoch with dummy batches, which must give the gradient of one process.
-  void expect_one_process(ModeTwins& twins, std::int64_t samples) {
+  static void expect_one_process(ModeTwins& twins, std::int64_t samples) {
     const Tensor all = twins.batch(samples);
     auto loader = ctx().loader(all, all, {.global_batch_size = 8, .dummy_batches = true});
     std::int64_t step = 0;

@@ -42,7 +42,7 @@ TEST_P(NonFinite, OneValueOfOneShardStopsTheNextBackward) {
   twins.backward(4);
   const Tensor weight = twins.net->parameters()[3].detach().view(-1);
   const bool has_it = !shards(GetParam()) || ctx().rank() == ctx().world_size() - 1;
-  const double before = weight[-1].item<double>();
+  const auto before = weight[-1].item<double>();
   if (has_it) weight[-1] = INFINITY;
   ctx().step();
   ctx().barrier();  // A GPU has then given its result.

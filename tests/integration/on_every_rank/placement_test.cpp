@@ -212,7 +212,7 @@ TEST_F(Placement, ABucketDoesNotWaitForABlockOrANormNearTheInput) {
   net->push_back(last);
   ctx().replicate(net, {.bucket_bytes = 1024});
   auto x = five_wide(4);
-  for (std::size_t layer = 0; layer < 3; ++layer) x = net->begin()[layer].forward(x);
+  for (int layer = 0; layer < 3; ++layer) x = net->begin()[layer].forward(x);
   const DeviceCounts before = device_counts();
   std::int64_t sent_before_the_block = 0;
   x.register_hook([&](const torch::Tensor& /*gradient*/) {

@@ -71,6 +71,7 @@ TEST_P(Recompute, BatchStatisticsAreTakenOnceAndFromAllRanks) {
 
 // Its buffer changes in forward, and the output depends on it, as with spectral normalization.
 struct DriftingImpl : torch::nn::Module {
+  // NOLINTNEXTLINE(readability-make-member-function-const): Sequential refuses a const one.
   Tensor forward(const Tensor& x) {
     factor.add_(torch::rand({}, ctx().shared_generator()).item<double>());
     return (x * factor).sin();

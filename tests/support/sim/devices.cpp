@@ -227,11 +227,13 @@ std::function<void()> save_all_memory() {
 void require_allocated(const at::Tensor& tensor) {
   if (tensor.is_cpu() || tensor.numel() == 0) return;
   const std::scoped_lock lock(books().mutex);
-  auto after = books().device_blocks.upper_bound(tensor.const_data_ptr());
-  TORCH_CHECK(after != books().device_blocks.begin() &&
-                  (--after, tensor.const_data_ptr() <
-                                static_cast<const char*>(after->first) + after->second.second),
-              "a replay uses memory that has been freed");
+  const auto after = books().device_blocks.upper_bound(tensor.const_data_ptr());
+  const auto end_of = [](auto block) {
+    return static_cast<const char*>(block->first) + block->second.second;
+  };
+  TORCH_CHECK(
+      after != books().device_blocks.begin() && tensor.const_data_ptr() < end_of(std::prev(after)),
+      "a replay uses memory that has been freed");
 }
 
 c10::Allocator* allocator() {

@@ -39,6 +39,7 @@ class DatasetReader {
   }
 
  private:
+  // NOLINTNEXTLINE(performance-unnecessary-value-param): some datasets take the vector by value.
   Batch read(std::vector<std::size_t> samples) {
     std::unique_lock lock(mutex_);
     auto batch = dataset_.get_batch(std::move(samples));
