@@ -73,6 +73,17 @@ class Benchmark(unittest.TestCase):
         close = Race({"split": result(1, (2, 1.01)), "fsdp2": result(1)})
         self.assertAlmostEqual(close.loss_gap(0.02), 0.01)
 
+    def test_only_a_late_step_may_differ_by_more_than_the_limit(self) -> None:
+        peer = tuple(2 - step / 500 for step in range(500))
+
+        def race(step: int, gap: float) -> Race:
+            ours = (*peer[:step], peer[step] + gap, *peer[step + 1 :])
+            return Race({"split": result(1, ours), "default": result(1, peer)})
+
+        self.assertAlmostEqual(race(499, 4e-4).loss_gap(1e-4), 4e-4)
+        self.assertRaisesRegex(SystemExit, "at step 500", race(499, 6e-4).loss_gap, 1e-4)
+        self.assertRaisesRegex(SystemExit, "at step 100", race(99, 1.1e-4).loss_gap, 1e-4)
+
 
 if __name__ == "__main__":
     unittest.main()

@@ -166,6 +166,12 @@ def require_same_losses(ours: Result, peer: Result, what: str, tolerance: float)
     if max(peer.losses) - min(peer.losses) < 5 * tolerance:
         sys.exit(f"{what}: the loss hardly moves, so agreement would prove nothing: {peer.losses}")
     gaps = [abs(a - b) for a, b in zip(ours.losses, peer.losses, strict=True)]
-    if not all(gap <= tolerance for gap in gaps):
-        sys.exit(f"{what}: the losses differ.\nddplaunch: {ours.losses}\npeer: {peer.losses}")
+    for step, gap in enumerate(gaps, start=1):
+        # Rounding adds up. After mlp's 500 steps, the peer's own modes can differ by 1.5e-4.
+        limit = tolerance * max(1, step / 100)
+        if not gap <= limit:
+            sys.exit(
+                f"{what}: the losses differ by {gap:.1e} at step {step}, where {limit:.1e} is "
+                f"allowed.\nddplaunch: {ours.losses[:step]}\npeer: {peer.losses[:step]}"
+            )
     return max(gaps)
