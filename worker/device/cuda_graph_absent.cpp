@@ -11,10 +11,11 @@ class AcceleratorGraph final : public DeviceGraph {
  public:
   void replay() override { graph_.replay(); }
 
- private:
+ protected:
   void begin_capture() override { graph_.capture_begin({0, 0}, at::GraphCaptureMode::ThreadLocal); }
   void end_capture() override { graph_.capture_end(); }
 
+ private:
   at::accelerator::Graph graph_;
 };
 
