@@ -1,0 +1,1 @@
+"""Exports a PyTorch model, so that ddplaunch can train it from C++."""
