@@ -4,4 +4,6 @@ dependencies:
   - pytorch=2.14.1=cpu_mkl*
   - python=3.13
   - numpy=2
-  - safetensors=0.7
+  - pip
+  # The models of the examples. conda-forge has no torchvision for this PyTorch, and timm needs one.
+  - pip: [safetensors==0.8.0, transformers==5.27.1, timm==1.0.32, torchvision==0.29.2]

@@ -5,7 +5,7 @@ if(DDPLAUNCH_BUILD_TESTS)
   add_compile_options(-O0)
 endif()
 
-foreach(name cart_pole gan minimal starter)
+foreach(name cart_pole distilgpt2 gan minimal resnet18 starter)
   ddplaunch_add_trainer(${name} ${name}/train.cpp)
 endforeach()
 

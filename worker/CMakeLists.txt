@@ -7,6 +7,8 @@ add_library(ddplaunch_plain STATIC
   comm/collective_checker.cpp
   comm/shm/collectives.cpp
   comm/shm/exchange.cpp
+  compiled/expression.cpp
+  compiled/manifest.cpp
   data/batch_sampler.cpp
   data/current_slices.cpp
   data/prefetcher.cpp
@@ -67,6 +69,10 @@ add_library(ddplaunch_runtime OBJECT
   comm/shm/backend.cpp
   comm/world.cpp
   compat/operator_modes.cpp
+  compiled/graph.cpp
+  compiled/library.cpp
+  compiled/model.cpp
+  compiled/model_file.cpp
   data/loader.cpp
   data/sources.cpp
   data/upload.cpp
@@ -109,6 +115,7 @@ add_library(ddplaunch_runtime OBJECT
   parallel/step_skipper.cpp
   runtime/checkpoints.cpp
   runtime/closing.cpp
+  runtime/compiled_module.cpp
   runtime/context.cpp
   runtime/precision.cpp
   runtime/sharded_module.cpp

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from checkpoints import measure_checkpoints
 from contenders import WORKLOADS, Contenders, alternate
+from exported import measure_exported
 from launchers import measure_launchers
 from nodes import measure_nodes
 from scaling import measure_all_reduce, measure_busy_host, measure_crowding, measure_size
@@ -56,6 +57,7 @@ def name_gpus() -> list[str]:
 
 
 MEASURES = {
+    "exported": measure_exported,
     "all_reduce": measure_all_reduce,
     "crowding": measure_crowding,
     "busy": measure_busy_host,

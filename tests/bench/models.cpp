@@ -72,22 +72,15 @@ struct GptImpl : nn::Module {
 };
 TORCH_MODULE(Gpt);
 
-Workload make_gpt2(const WorkloadOptions& options) {
-  const bool full = options.full_size;
-  const auto [vocabulary, length, width, layers] =
-      full ? std::array{50304, 1024, 768, 12} : std::array{4096, 128, 256, 4};
-  Gpt gpt(vocabulary, length, width);
+nn::Sequential make_gpt2(const WorkloadOptions& options) {
+  const Workload workload = describe_workload("gpt2", options.full_size);
+  const auto [width, layers] = options.full_size ? std::array{768, 12} : std::array{256, 4};
+  Gpt gpt(workload.classes, workload.input_shape[1], width);
   for (int layer = 0; layer < layers; ++layer) {
     add_layer(gpt->body, options.sharding, Block(width, width / 64));
   }
   gpt->body->push_back(nn::LayerNorm(std::vector<std::int64_t>{width}));
-  return {.model = nn::Sequential(gpt),
-          .input_shape = {full ? 8 : 2, length},
-          .steps = full ? 30 : 10,
-          .classes = vocabulary,
-          .micro_batches = full ? 4 : 2,
-          .reads_tokens = true,
-          .mixed_precision = true};
+  return nn::Sequential(gpt);
 }
 
 nn::Sequential conv_and_norm(std::int64_t inputs, std::int64_t outputs, std::int64_t size,
@@ -120,7 +113,7 @@ struct BottleneckImpl : nn::Module {
 };
 TORCH_MODULE(Bottleneck);
 
-Workload make_resnet50(const WorkloadOptions& options) {
+nn::Sequential make_resnet50(const WorkloadOptions& options) {
   const bool full = options.full_size;
   std::int64_t width = full ? 64 : 32;
   nn::Sequential model = conv_and_norm(3, width, 7, 2);
@@ -139,13 +132,39 @@ Workload make_resnet50(const WorkloadOptions& options) {
   model->push_back(nn::AdaptiveAvgPool2d(1));
   model->push_back(nn::Flatten());
   add_dense_layers(model, options.sharding, {inputs, 1000});
-  const std::int64_t pixels = full ? 224 : 96;
-  return {.model = model,
-          .input_shape = {full ? 128 : 8, 3, pixels, pixels},
-          .steps = full ? 30 : 10,
-          .classes = 1000,
-          .micro_batches = 2,
-          .mixed_precision = true};
+  return model;
+}
+
+nn::Sequential make_model(const std::string& name, const WorkloadOptions& options) {
+  if (name == "gpt2") return make_gpt2(options);
+  if (name == "resnet50") return make_resnet50(options);
+  const int times = options.times;
+  ddplaunch::Context* const sharding = options.sharding;
+  nn::Sequential model;
+  if (name == "mlp") {
+    add_dense_layers(model, sharding, {784, 256, 128, 10});
+    return model;
+  }
+  if (name == "wide") {
+    std::vector<std::int64_t> widths(6 * times + 1, 2048);
+    widths.push_back(10);
+    add_dense_layers(model, sharding, widths);
+    return model;
+  }
+  if (name == "conv") {
+    for (const auto& [inputs, outputs] : {std::pair(1, 32), std::pair(32, 64)}) {
+      model->push_back(nn::Conv2d(nn::Conv2dOptions(inputs, outputs, 3).padding(1)));
+      model->push_back(nn::ReLU());
+      model->push_back(nn::MaxPool2d(2));
+    }
+    model->push_back(nn::Flatten());
+    add_dense_layers(model, sharding, {3136, 128, 10});
+    return model;
+  }
+  for (int block = 0; block < 6 * times; ++block) add_layer(model, sharding, Block(256, 4));
+  model->push_back(nn::Flatten());
+  add_dense_layers(model, sharding, {std::int64_t{32} * 256, 10});
+  return model;
 }
 
 }  // namespace
@@ -160,34 +179,31 @@ torch::data::Example<> Workload::draw_batch() const {
           torch::randint(classes, {input_shape[0]}, torch::kLong)};
 }
 
+Workload describe_workload(const std::string& name, bool full_size) {
+  if (name == "gpt2") {
+    return {.input_shape = {full_size ? 8 : 2, full_size ? 1024 : 128},
+            .steps = full_size ? 30 : 10,
+            .classes = full_size ? 50304 : 4096,
+            .micro_batches = full_size ? 4 : 2,
+            .reads_tokens = true,
+            .mixed_precision = true};
+  }
+  if (name == "resnet50") {
+    const std::int64_t pixels = full_size ? 224 : 96;
+    return {.input_shape = {full_size ? 128 : 8, 3, pixels, pixels},
+            .steps = full_size ? 30 : 10,
+            .classes = 1000,
+            .micro_batches = 2,
+            .mixed_precision = true};
+  }
+  if (name == "mlp") return {.input_shape = {64, 784}, .steps = 500};
+  if (name == "wide") return {.input_shape = {32, 2048}, .steps = 15};
+  if (name == "conv") return {.input_shape = {64, 1, 28, 28}, .steps = 40};
+  return {.input_shape = {4, 32, 256}, .steps = 30};
+}
+
 Workload make_workload(const std::string& name, const WorkloadOptions& options) {
-  if (name == "gpt2") return make_gpt2(options);
-  if (name == "resnet50") return make_resnet50(options);
-  const int times = options.times;
-  ddplaunch::Context* const sharding = options.sharding;
-  nn::Sequential model;
-  if (name == "mlp") {
-    add_dense_layers(model, sharding, {784, 256, 128, 10});
-    return {model, {64, 784}, 500};
-  }
-  if (name == "wide") {
-    std::vector<std::int64_t> widths(6 * times + 1, 2048);
-    widths.push_back(10);
-    add_dense_layers(model, sharding, widths);
-    return {model, {32, 2048}, 15};
-  }
-  if (name == "conv") {
-    for (const auto& [inputs, outputs] : {std::pair(1, 32), std::pair(32, 64)}) {
-      model->push_back(nn::Conv2d(nn::Conv2dOptions(inputs, outputs, 3).padding(1)));
-      model->push_back(nn::ReLU());
-      model->push_back(nn::MaxPool2d(2));
-    }
-    model->push_back(nn::Flatten());
-    add_dense_layers(model, sharding, {3136, 128, 10});
-    return {model, {64, 1, 28, 28}, 40};
-  }
-  for (int block = 0; block < 6 * times; ++block) add_layer(model, sharding, Block(256, 4));
-  model->push_back(nn::Flatten());
-  add_dense_layers(model, sharding, {std::int64_t{32} * 256, 10});
-  return {model, {4, 32, 256}, 30};
+  Workload workload = describe_workload(name, options.full_size);
+  workload.model = make_model(name, options);
+  return workload;
 }

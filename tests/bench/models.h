@@ -8,7 +8,7 @@
 
 // As in peer_models.py.
 struct Workload {
-  torch::nn::Sequential model;
+  torch::nn::Sequential model{nullptr};
   std::vector<std::int64_t> input_shape;  // One rank's micro-batch.
   int steps;
   std::int64_t classes = 10;
@@ -25,5 +25,7 @@ struct WorkloadOptions {
   ddplaunch::Context* sharding = nullptr;  // Set, each block is a Sharded.
 };
 
+// All but the model.
+Workload describe_workload(const std::string& name, bool full_size);
 // The peer's layers in the peer's order, so that a seed gives the same weights.
 Workload make_workload(const std::string& name, const WorkloadOptions& options = {});

@@ -14,10 +14,15 @@ constexpr int kGroupsOfSteps = 5;
 
 Workload placed_workload(ddplaunch::Context& ctx, const StepOptions& options) {
   torch::manual_seed(0);
-  Workload workload =
-      make_workload(options.workload, {.times = options.times,
-                                       .full_size = options.full_size || ctx.device().is_cuda(),
-                                       .sharding = options.mode == "sharded" ? &ctx : nullptr});
+  const bool full_size = options.full_size || ctx.device().is_cuda();
+  ddplaunch::Context* const sharding = options.mode == "sharded" ? &ctx : nullptr;
+  Workload workload = options.model.empty()
+                          ? make_workload(options.workload, {options.times, full_size, sharding})
+                          : describe_workload(options.workload, full_size);
+  if (!options.model.empty()) {
+    workload.model =
+        torch::nn::Sequential(ddplaunch::CompiledModule(options.model, {.shard_blocks = sharding}));
+  }
   if (options.batch > 0) workload.input_shape[0] = options.batch;
   at::globalContext().setBenchmarkCuDNN(workload.mixed_precision);
   if (options.mode == "floor") {
@@ -38,6 +43,7 @@ class Trainer {
       : ctx_(ctx),
         is_floor_(options.mode == "floor"),
         is_captured_(options.mode == "graph"),
+        is_exported_(!options.model.empty()),
         float32_(options.float32),
         logs_(options.logs),
         workload_(placed_workload(ctx, options)),
@@ -88,12 +94,16 @@ class Trainer {
   torch::Tensor forward(const torch::data::Example<>& batch) {
     const auto casts =
         ctx_.autocast(workload_.mixed_precision && !float32_ ? torch::kBFloat16 : torch::kFloat);
+    using Tensors = std::vector<torch::Tensor>;
+    if (is_exported_)
+      return workload_.model->forward<Tensors>(Tensors{batch.data, batch.target}).at(0);
     return torch::cross_entropy_loss(workload_.model->forward(batch.data), batch.target);
   }
 
   ddplaunch::Context& ctx_;
   bool is_floor_;
   bool is_captured_;
+  bool is_exported_;
   bool float32_;
   bool logs_;
   Workload workload_;

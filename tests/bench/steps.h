@@ -18,6 +18,8 @@ struct StepOptions {
   bool float32 = false;
   bool logs = false;
   double learning_rate = 1e-5;
+  std::string
+      model{};  // A file of export_workload.py, in place of the model that is written in C++.
 };
 
 struct StepResult {

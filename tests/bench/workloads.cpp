@@ -79,6 +79,7 @@ int train(ddplaunch::Context& ctx) {
                              "restart", "save", "restore", "all_reduce"}));
   app.add_option("--mode", steps.mode, "floor is forward and backward alone")
       ->check(CLI::IsMember({"default", "split", "sharded", "graph", "floor"}));
+  app.add_option("--model", steps.model, "The workload's model and loss, exported from Python");
   app.add_option("--times", steps.times, "As large, in layers, for wide and transformer");
   app.add_flag("--full-size", steps.full_size, "For gpt2 and resnet50. The default on GPUs");
   app.add_flag("--float32", steps.float32, "No autocast in any workload");

@@ -73,6 +73,8 @@ ddplaunch_add_trainer(on_every_rank
   on_every_rank/captured_test.cpp
   on_every_rank/checkpoints_test.cpp
   on_every_rank/collectives_test.cpp
+  on_every_rank/compiled_files_test.cpp
+  on_every_rank/compiled_test.cpp
   on_every_rank/context_test.cpp
   on_every_rank/gradients_test.cpp
   on_every_rank/graphs_test.cpp
@@ -95,7 +97,7 @@ ddplaunch_add_trainer(on_every_rank
   on_every_rank/stored_shards_test.cpp
   on_every_rank/sync_batch_norm_test.cpp
   on_every_rank/weights_test.cpp)
-ddplaunch_batch_size(on_every_rank 13)
+ddplaunch_batch_size(on_every_rank 14)
 target_link_libraries(on_every_rank PRIVATE GTest::gmock)
 target_compile_definitions(on_every_rank PRIVATE DDPLAUNCH_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 
@@ -132,6 +134,9 @@ foreach(suite Batches Captured Losses NonFinite OnDevice Recompute State)
   run_on_ranks(${suite} shm 1 3)
   run_on_ranks(${suite} gloo 2)
 endforeach()
+run_on_ranks(Compiled shm 1 3)
+run_on_ranks(Compiled gloo 2)
+run_on_ranks(StoredModel shm 1)
 run_on_ranks(RandomLoops shm 1 3 4)
 run_on_ranks(RandomLoops gloo 2)
 
@@ -149,7 +154,7 @@ label_runs(libtorch Modes.shm.3 Modes.gloo.2 Gradients.shm.1 Gradients.shm.2 Gra
   Gradients.gloo.1 Gradients.gloo.2 Gradients.gloo.3 Optimizers.shm.1 Precision.gloo.2
   Sequences.shm.3 Sharded.shm.3 Sharded.gloo.3 SyncBatchNorm.shm.3 Weights.shm.1
   Batches.shm.3 Losses.shm.3 RandomLoops.shm.3 Recompute.shm.3 State.shm.3
-  Captured.shm.3 OnDevice.shm.3)
+  Captured.shm.3 OnDevice.shm.3 StoredModel.shm.1)
 
 # The simulator has no sparse tensors.
 set(sparse_tests *Sparse*:Models.TiedWeights:Graphs.EachRankMayUseOtherParameters)
@@ -161,13 +166,32 @@ function(run_on_simulated_devices suite devices)
     "RIG_DEVICES=libsim_devices.so;LD_LIBRARY_PATH=$<TARGET_FILE_DIR:sim_devices>")
 endfunction()
 foreach(suite Placement Checkpoints Collectives Context Gradients Graphs Loader Models Scatter Weights
-    Modes Sharded SyncBatchNorm Batches Losses NonFinite RandomLoops Recompute State Captured OnDevice)
+    Modes Sharded SyncBatchNorm Batches Losses NonFinite RandomLoops Recompute State Captured OnDevice
+    Compiled)
   run_on_simulated_devices(${suite} 0-2)
 endforeach()
 run_on_simulated_devices(Spread 0,2)
 set_property(TEST Gradients.simulated.0-2 OnDevice.simulated.0-2 Weights.simulated.0-2
   APPEND PROPERTY LABELS libtorch)
 run_on_simulated_devices(FourDevices 0-3)
+
+# The exporter compiles with the build's compiler, and is taken from the checkout.
+function(add_exporter_test name script)
+  add_integration_test(${name} ${DDPLAUNCH_PEER_PYTHON} -B ${CMAKE_CURRENT_SOURCE_DIR}/${script} ${ARGN})
+  set_tests_properties(${name} PROPERTIES COST 100 ENVIRONMENT
+    "PYTHONPATH=${PROJECT_SOURCE_DIR}/python;CXX=${CMAKE_CXX_COMPILER};OMP_NUM_THREADS=1")
+endfunction()
+set(models ${CMAKE_CURRENT_BINARY_DIR}/compiled_models)
+add_exporter_test(Compiled.export compiled_models.py ${models})
+set_tests_properties(Compiled.export PROPERTIES FIXTURES_SETUP compiled_models COST 200)
+foreach(run shm.1_ranks shm.3_ranks gloo.2_ranks simulated.0-2)
+  set_property(TEST Compiled.${run} APPEND PROPERTY ENVIRONMENT COMPILED_MODELS=${models})
+  set_tests_properties(Compiled.${run} PROPERTIES FIXTURES_REQUIRED compiled_models)
+endforeach()
+add_exporter_test(Exporter.traces_and_refusals exporter_test.py)
+foreach(example Gpt2 Resnet)
+  add_exporter_test(ExportedExamples.${example} exported_examples_test.py ${PROJECT_BINARY_DIR} ${example})
+endforeach()
 
 function(add_gpu_test name gpus_needed)
   add_test(NAME Gpu.${name} COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/gpu_test.sh ${gpus_needed} ${ARGN})
@@ -180,7 +204,8 @@ add_test(NAME Gpu.a_missing_gpu_fails_if_it_is_required
 set_tests_properties(Gpu.a_missing_gpu_fails_if_it_is_required PROPERTIES LABELS unit)
 if(DDPLAUNCH_WITH_CUDA)
   set(launcher $<TARGET_FILE:ddplaunch_launcher>)
-  set(all_on_every_rank $<TARGET_FILE:on_every_rank> --gtest_filter=-Placement.*:Spread.*:FourDevices.*)
+  set(all_on_every_rank $<TARGET_FILE:on_every_rank> 
+    --gtest_filter=-Placement.*:Spread.*:FourDevices.*:Compiled*)
   add_gpu_test(check 1 ${launcher} check --device cuda)
   foreach(ranks 1 2 3)
     add_gpu_test(on_every_rank.${ranks}_ranks ${ranks} ${launcher} --device cuda --nproc ${ranks}

@@ -19,6 +19,7 @@ RANK_SUITES = (
     "State",
     "Batches",
     "RandomLoops",
+    "StoredModel",
     "Checkpoints",
     "Weights",
     "Precision",

@@ -115,7 +115,8 @@ class Kit(unittest.TestCase):
         names = {n for f in files for n in re.findall(r"^TEST\w*\((\w+)", f.read_text(), re.M)}
         only_simulated = {"Placement", "FourDevices", "Spread"}
         self.assertEqual(
-            {name for name in names if not name.startswith(RANK_SUITES)}, only_simulated
+            {name for name in names if not name.startswith((*RANK_SUITES, "Compiled"))},
+            only_simulated,
         )
 
 

@@ -23,8 +23,10 @@ BUILT = (
 )
 SOURCES = (
     "LICENSE",
+    "python/ddplaunch/*.py",
     "tests/bench/*.py",
     "tests/fixtures/*/*/*",
+    "tests/integration/compiled_models.py",
     "tests/integration/share_one_gpu.sh",
     "tests/kit/*.py",
 )

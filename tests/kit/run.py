@@ -1,9 +1,11 @@
 """Tests ddplaunch on this machine's GPUs, and writes STAGE.log and STAGE.json. It needs no network.
 
-one    ddplaunch check, every suite on one rank, the examples and the profiler.
-two    Kill and resume, and every suite on all GPUs. With one GPU, two ranks share it.
-speed  Training steps beside Python's DistributedDataParallel, torch.compile and FSDP2.
-all    The three, one after another. Each ends within 7 minutes.
+one             ddplaunch check, every suite on one rank, the examples and the profiler.
+two             Kill and resume, and every suite on all GPUs. With one GPU, two ranks share it.
+speed           Training steps beside Python's DistributedDataParallel, torch.compile and FSDP2.
+exported        Exports models with ddplaunch.export, and trains them on one rank and on all.
+exported-speed  Steps of exported models, and the time to the first, beside torch.compile.
+all             All stages, one after another. Each ends within 7 minutes.
 """
 
 import argparse
@@ -21,6 +23,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from correctness import stage_one, stage_two
+from exported_stages import ExportedSpeedStage, stage_exported
 from jobs import GRACE_SECONDS, Jobs, Suite, SuiteError, TimeLimitError
 from machine import CannotStartError, Machine, probe, require_fit
 from report import Report
@@ -28,7 +31,7 @@ from speed import SpeedStage
 from target import Target
 
 KIT = Path(__file__).parents[3]
-STAGES = ("one", "two", "speed")
+STAGES = ("one", "two", "speed", "exported", "exported-speed")
 # Of 7 minutes, this leaves time to unpack, to stop the last job and to print the tables.
 STAGE_SECONDS = 400 - 2 * GRACE_SECONDS
 # These would make a job of the kit a part of the job that the kit itself runs in.
@@ -79,7 +82,14 @@ def run_stages(args: argparse.Namespace, machine: Machine, report: Report, start
     folders = [str(KIT / "lib"), *machine.library_dirs, *([inherited] if inherited else [])]
     target = Target(KIT, args.device, len(gpus) or args.cpu_ranks, ":".join(folders))
     speed = SpeedStage(target)
-    plans = {"one": stage_one(target), "two": stage_two(target), "speed": speed.suites()}
+    exported_speed = ExportedSpeedStage(speed.contenders, target)
+    plans = {
+        "one": stage_one(target),
+        "two": stage_two(target),
+        "speed": speed.suites(),
+        "exported": stage_exported(target),
+        "exported-speed": exported_speed.suites(),
+    }
     stages = STAGES if args.stage == "all" else [args.stage]
     suites = choose({f"{s}/{suite.name}": suite for s in stages for suite in plans[s]}, args.only)
     left_out = [name for name, suite in suites.items() if suite.min_gpus > len(gpus)]
@@ -97,6 +107,7 @@ def run_stages(args: argparse.Namespace, machine: Machine, report: Report, start
         start = time.monotonic()
     with redirect_stdout(io.StringIO()) as tables:
         speed.print_tables(gpus[0] if gpus else None)
+        exported_speed.print_table()
     report.facts["tables"] = tables.getvalue().strip().splitlines()
     report.say(tables.getvalue())
 

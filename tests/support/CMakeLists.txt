@@ -18,7 +18,8 @@ add_library(fake_nvml SHARED fake_nvml.cpp)
 set_target_properties(fake_nvml PROPERTIES
   OUTPUT_NAME nvidia-ml SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY ${rig_dir})
 
-add_library(sim_devices MODULE sim/devices.cpp sim/graphs.cpp sim/operators.cpp sim/tensors.cpp)
+add_library(sim_devices MODULE sim/compiled.cpp sim/devices.cpp sim/graphs.cpp sim/operators.cpp
+  sim/tensors.cpp)
 target_link_libraries(sim_devices PRIVATE torch)
 set_target_properties(sim_devices PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${rig_dir})
 

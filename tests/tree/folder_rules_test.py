@@ -33,6 +33,7 @@ WORKER = [
     "data",
     "checkpoint",
     "weights",
+    "compiled",
     "runtime",
     "check",
 ]
@@ -96,7 +97,7 @@ class FolderRules(unittest.TestCase):
 
     def test_only_the_context_and_the_worker_see_the_whole_runtime(self) -> None:
         users = {file for file, name, _ in includes("worker") if name.endswith("/runtime.h")}
-        made_from_a_context = {"sharded_module", "sync_batch_norm"}
+        made_from_a_context = {"compiled_module", "sharded_module", "sync_batch_norm"}
         self.assertEqual(
             {Path(file).stem for file in users}, {"context", "worker", *made_from_a_context}
         )

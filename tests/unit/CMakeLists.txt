@@ -2,6 +2,7 @@ add_executable(unit_tests
   backward_plan_test.cpp
   batch_sampler_test.cpp
   command_line_test.cpp
+  compiled_manifest_test.cpp
   control_test.cpp
   cores_test.cpp
   environment_test.cpp

@@ -73,6 +73,21 @@ ObserveOperators::ObserveOperators(OperatorObserver* observer)
 
 ObserveOperators::~ObserveOperators() { current_observer = outer_; }
 
+std::vector<at::Tensor> as_one_operator(const std::string& name,
+                                        const std::vector<at::Tensor>& inputs,
+                                        const std::vector<at::Tensor>& written,
+                                        const std::function<std::vector<at::Tensor>()>& code) {
+  OperatorObserver* observer = current_observer;
+  if (observer == nullptr) return code();
+  static const c10::FunctionSchema schema = torch::schema(
+      "ddplaunch::compiled(str name, Tensor[] inputs, Tensor(a!)[] written) -> Tensor[]");
+  const c10::impl::ExcludeDispatchKeyGuard only_the_outermost(kObserverKey);
+  observer->before(schema, {name, inputs, written});
+  std::vector<at::Tensor> results = code();
+  observer->after({results});
+  return results;
+}
+
 void OwnGenerators::install() {
   // Never destroyed, as a loader's thread may still run at exit.
   [[maybe_unused]] static const torch::Library* const kernels = [] {

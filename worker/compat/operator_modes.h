@@ -6,6 +6,8 @@
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
 #include <cstdint>
+#include <functional>
+#include <string>
 #include <vector>
 
 // Scopes that see or change the operators that one thread calls, as Python's dispatch modes do.
@@ -32,6 +34,18 @@ class ObserveOperators {
  private:
   OperatorObserver* outer_;
   c10::impl::IncludeDispatchKeyGuard key_;
+};
+
+// Runs code that reads and writes memory by itself. An observer sees it as one operator.
+std::vector<at::Tensor> as_one_operator(const std::string& name,
+                                        const std::vector<at::Tensor>& inputs,
+                                        const std::vector<at::Tensor>& written,
+                                        const std::function<std::vector<at::Tensor>()>& code);
+
+// Operators skip autograd and autocast, as they do inside another operator.
+class PlainKernels {
+  c10::impl::ExcludeDispatchKeyGuard skipped_{c10::autograd_dispatch_keyset_with_ADInplaceOrView |
+                                              c10::autocast_dispatch_keyset};
 };
 
 // Random operators that get no generator draw from new ones with this seed, and not from the

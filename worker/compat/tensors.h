@@ -66,6 +66,9 @@ inline void bump_version(const at::Tensor& tensor) { tensor.unsafeGetTensorImpl(
 inline void set_version(const at::Tensor& tensor, std::int64_t version) {
   c10::VariableVersion(tensor.unsafeGetTensorImpl()->version_counter()).set_version(version);
 }
+inline void share_version(const at::Tensor& tensor, const at::Tensor& other) {
+  tensor.unsafeGetTensorImpl()->set_version_counter(other.unsafeGetTensorImpl()->version_counter());
+}
 inline void stop_sharing_version(const at::Tensor& tensor) {
   tensor.unsafeGetTensorImpl()->set_version_counter(c10::VariableVersion(0));
 }

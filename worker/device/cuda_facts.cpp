@@ -30,7 +30,8 @@ std::optional<GpuFacts> gpu_facts(c10::Device device) {
       .uuid = to_string(std::bit_cast<boost::uuids::uuid>(gpu.uuid)),
       .bus = fmt::format("{:04x}:{:02x}:{:02x}", gpu.pciDomainID, gpu.pciBusID, gpu.pciDeviceID),
       .runtime_version = cuda_version(cudaRuntimeGetVersion),
-      .driver_version = cuda_version(cudaDriverGetVersion)};
+      .driver_version = cuda_version(cudaDriverGetVersion),
+      .architecture = fmt::format("sm_{}{}", gpu.major, gpu.minor)};
 }
 
 std::shared_ptr<void> pin_host_memory(std::span<char> memory, c10::Device device) {

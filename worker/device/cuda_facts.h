@@ -17,6 +17,7 @@ struct GpuFacts {
   std::string bus;   // The PCI address, which the instances of one GPU share.
   std::string runtime_version;
   std::string driver_version;
+  std::string architecture;  // As in "sm_90".
 };
 
 // Nothing unless `device` is a CUDA device. It creates no context.

@@ -15,6 +15,10 @@ class OtherFormat : public Error {
   using Error::Error;
 };
 
+// An exported model is such a file. It has these records beside its weights.
+inline constexpr const char* kCompiledPrefix = "ddplaunch/";
+inline constexpr const char* kCompiledManifestKey = "ddplaunch/manifest";
+
 // Given a file's first bytes.
 bool is_torch_file(std::string_view start);
 

@@ -1,5 +1,6 @@
 #include "worker/model/model.h"
 
+#include <ddplaunch/detail/tied_names.h>
 #include <torch/csrc/jit/api/module.h>
 #include <torch/nn/module.h>
 #include <torch/nn/modules/embedding.h>
@@ -88,6 +89,15 @@ std::vector<NamedTensor> tensors_of(detail::ModuleRef module) {
   if (const auto* in_cpp = module.written_in_cpp) {
     for (const auto& item : in_cpp->named_parameters()) add(item.key(), item.value(), true);
     for (const auto& item : in_cpp->named_buffers()) add(item.key(), item.value(), false);
+    const auto add_tied = [&](const std::string& prefix, const torch::nn::Module& part) {
+      const auto* tying = dynamic_cast<const detail::ModuleWithTiedNames*>(&part);
+      if (tying == nullptr) return;
+      for (const auto& [name, tensor] : tying->further_names) add(prefix + name, tensor, true);
+    };
+    add_tied("", *in_cpp);
+    for (const auto& item : in_cpp->named_modules("", /*include_self=*/false)) {
+      add_tied(item.key() + ".", **item);
+    }
   } else if (const auto* scripted = module.scripted) {
     for (const auto& item : scripted->named_parameters()) add(item.name, item.value, true);
     for (const auto& item : scripted->named_buffers()) add(item.name, item.value, false);

@@ -42,7 +42,9 @@ void ModuleOfShards::save(torch::serialize::OutputArchive& archive) const {
   for (const auto& item : named_parameters(/*recurse=*/false)) {
     const ShardSpec* sharding = ParameterRegistry::active().fsdp_sharding_of(*item);
     archive.write(item.key(),
-                  gather_to_host(*sharding, *item).requires_grad_(item->requires_grad()));
+                  sharding == nullptr
+                      ? *item
+                      : gather_to_host(*sharding, *item).requires_grad_(item->requires_grad()));
   }
   for (const auto& item : named_buffers(/*recurse=*/false)) {
     archive.write(item.key(), *item, /*is_buffer=*/true);
@@ -55,8 +57,13 @@ void ModuleOfShards::save(torch::serialize::OutputArchive& archive) const {
 }
 
 void ModuleOfShards::load(torch::serialize::InputArchive& archive) {
-  for (const auto& item : named_parameters(/*recurse=*/false)) {
-    const ShardSpec& sharding = *ParameterRegistry::active().fsdp_sharding_of(*item);
+  for (auto& item : named_parameters(/*recurse=*/false)) {
+    const ShardSpec* found = ParameterRegistry::active().fsdp_sharding_of(*item);
+    if (found == nullptr) {
+      archive.read(item.key(), *item);
+      continue;
+    }
+    const ShardSpec& sharding = *found;
     at::Tensor stored;
     archive.read(item.key(), stored);
     const bool is_full = stored.sizes() == sharding.shape;

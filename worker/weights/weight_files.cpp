@@ -25,8 +25,13 @@ StoredTensors open_one_file(const path& file) {
   if (start.starts_with("version https://git-lfs")) {
     throw Error("{} is only Git LFS's pointer to the weights. Run git lfs pull.", file.string());
   }
-  return naming_the_file(
+  StoredTensors tensors = naming_the_file(
       file, [&] { return is_torch_file(start) ? open_torch_file(file) : open_safetensors(file); });
+  if (tensors.contains(kCompiledManifestKey)) {
+    std::erase_if(tensors,
+                  [](const auto& item) { return item.first.starts_with(kCompiledPrefix); });
+  }
+  return tensors;
 }
 
 StoredTensors open_index(const path& index) {

@@ -5,6 +5,7 @@
 #include <ddplaunch/averaged_weights.h>
 #include <ddplaunch/captured_step.h>
 #include <ddplaunch/checkpoints.h>
+#include <ddplaunch/compiled_module.h>
 #include <ddplaunch/context.h>
 #include <ddplaunch/failure.h>
 #include <ddplaunch/loader.h>

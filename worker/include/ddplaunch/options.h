@@ -14,6 +14,8 @@
 // New fields are only ever added at the end.
 namespace ddplaunch {
 
+class Context;
+
 // A module that Context::replicate keeps equal on all ranks. The context owns it.
 class Replica;
 
@@ -61,6 +63,14 @@ struct ReplicaOptions {
   bool static_graph = false;
   // Under autocast, Sharded blocks all-gather their matrices in its dtype. The shards stay float32.
   bool gather_16_bit = false;
+};
+
+// The blocks are those that ddplaunch.export was given.
+struct CompiledOptions {
+  // Set it to &ctx for FSDP: each block then acts as a Sharded.
+  Context* shard_blocks = nullptr;
+  // Activation checkpointing: each block runs again in backward, as inside recompute().
+  bool recompute_blocks = false;
 };
 
 struct BackwardOptions {

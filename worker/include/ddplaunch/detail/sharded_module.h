@@ -18,7 +18,7 @@ class FsdpBlock;
 // The implementation of Sharded.
 namespace ddplaunch::detail {
 
-// Has a block's shards, buffers and children under their own names.
+// Has a block's shards, buffers and children under their own names. A parameter may also be whole.
 class DDPLAUNCH_API ModuleOfShards : public torch::nn::Module {
  public:
   using Module::Module;

@@ -1,0 +1,204 @@
+"""Every call of a private function of PyTorch. These may change with each of its versions."""
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import sympy
+import torch
+import torch._functorch.config
+from torch import Tensor, fx, nn
+from torch._functorch import aot_autograd
+from torch._inductor import cpp_builder, cpu_vec_isa
+from torch._inductor.codegen import cpp
+from torch._inductor.compile_fx import partition_fn
+from torch._inductor.decomposition import select_decomp_table
+from torch._inductor.virtualized import V
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+aten = torch.ops.aten
+CAST = torch.ops.prims.convert_element_type.default
+VECTORS_OF_LEVEL = {"x86-64-v4": cpu_vec_isa.VecAVX512, "x86-64-v3": cpu_vec_isa.VecAVX2}
+
+
+def inputs_of(graph: fx.Graph) -> list[fx.Node]:
+    return list(graph.find_nodes(op="placeholder"))
+
+
+def outputs_of(graph: fx.Graph) -> list[Any]:
+    outputs: Any = graph.output_node().args[0]
+    return list(outputs)
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._base is not None
+
+
+def was_changed(tensor: Tensor) -> bool:
+    return tensor._version > 0
+
+
+def has_hooks(parameter: Tensor) -> bool:
+    return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
+
+
+def fake_like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """Call it under a fake mode."""
+    return torch.empty_strided(
+        tensor.shape, tensor.stride(), dtype=dtype or tensor.dtype, device=tensor.device
+    )
+
+
+def expression_of(number: object) -> sympy.Basic:
+    return number.node.expr if hasattr(number, "node") else sympy.sympify(number)
+
+
+def compute_size(number: object, carrier: fx.Node, number_of: Mapping[sympy.Symbol, int]) -> Any:
+    """Adds the nodes that compute a symbolic number from the shape of `carrier`."""
+    expression = expression_of(number)
+    tracer = fx.proxy.GraphAppendingTracer(carrier.graph)
+    symbols = {
+        symbol: fx.Proxy(
+            carrier.graph.call_function(aten.sym_size.int, (carrier, 1 + number_of[symbol])), tracer
+        )
+        for symbol in sorted(expression.free_symbols, key=str)
+    }
+    result = sympy_interp(PythonReferenceAnalysis, symbols, expression)
+    return result.node if isinstance(result, fx.Proxy) else result
+
+
+def assumptions_of(fake_mode: Any) -> list[sympy.Basic]:
+    """What tracing and compiling have assumed of the sizes. Compiled code checks none of it."""
+    shapes = fake_mode.shape_env
+    found = [guard.expr for guard in shapes.guards]
+    found += [check.expr for checks in shapes.deferred_runtime_asserts.values() for check in checks]
+    found = [shapes.replace(each) for each in found]
+    return [each for each in dict.fromkeys(found) if each.free_symbols]
+
+
+class Function(nn.Module):
+    def __init__(self, function: Callable[..., Sequence[Tensor]]) -> None:
+        super().__init__()
+        self.forward = function
+
+
+class Partitioned(Exception):
+    """Leaves AOTAutograd before it builds its Python wrappers."""
+
+
+def differentiate(
+    function: Callable[..., Sequence[Tensor]],
+    fakes: Sequence[Tensor],
+    fake_mode: Any,
+    before_partition: Callable[[fx.Graph], None],
+) -> tuple[fx.GraphModule, fx.GraphModule | None]:
+    """Returns the forward graph, and the backward graph if any result has a gradient."""
+
+    def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+        before_partition(joint.graph)
+        joint.recompile()
+        raise Partitioned(*partition_fn(joint, *args, **kwargs))
+
+    # Inductor would add an embedding's gradients with atomics, in an order that varies.
+    decompositions = dict(select_decomp_table())
+    del decompositions[aten.embedding_dense_backward.default]
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch._guards.tracing(torch._guards.TracingContext(fake_mode)))
+        stack.enter_context(V.set_fake_mode(fake_mode))
+        stack.enter_context(torch._functorch.config.patch(backward_pass_autocast="off"))
+        joint = aot_autograd.aot_export_joint_with_descriptors(
+            stack,
+            Function(function),
+            tuple(fakes),
+            decompositions=decompositions,
+            keep_inference_input_mutations=True,
+        )
+        if not any(map(is_tangent, inputs_of(joint.graph_module.graph))):
+            return plain_copy(joint.graph_module), None
+        try:
+            aot_autograd.aot_compile_joint_with_descriptors(joint, partition_fn=partition)
+        except Partitioned as graphs:
+            return plain_copy(graphs.args[0]), plain_copy(graphs.args[1])
+    raise AssertionError("AOTAutograd has not partitioned the graph")
+
+
+def plain_copy(module: fx.GraphModule) -> fx.GraphModule:
+    graph = copy.deepcopy(module.graph)
+    graph.set_codegen(fx.graph.CodeGen())
+    return fx.GraphModule(module, graph)
+
+
+def is_tangent(node: fx.Node) -> bool:
+    return node.name.startswith("tangents")
+
+
+def output_of_tangent(node: fx.Node) -> int:
+    return int(node.meta["desc"].output.idx)
+
+
+@contextlib.contextmanager
+def for_processors(level: str) -> Iterator[None]:
+    """Inductor would compile for this very processor, and a cluster's nodes often have others.
+
+    Naming the vector instructions also skips Inductor's test for them. With conda-forge's PyTorch
+    that test fails, and the code would silently be scalar.
+    """
+    flags_for_this_machine = cpp_builder._get_optimization_cflags
+
+    def flags(*args: Any, **kwargs: Any) -> tuple[list[str], list[str]]:
+        compiler, linker = flags_for_this_machine(*args, **kwargs)
+        kept = [flag for flag in compiler if not flag.startswith("march=") and flag != "g1"]
+        return [*kept, f"march={level}"], [*linker, "s"]
+
+    vectors = [VECTORS_OF_LEVEL[level]()] if level in VECTORS_OF_LEVEL else []
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(cpp_builder, "_get_optimization_cflags", flags))
+        stack.enter_context(mock.patch.object(cpu_vec_isa, "valid_vec_isa_list", lambda: vectors))
+        for kind in VECTORS_OF_LEVEL.values():
+            stack.enter_context(mock.patch.object(kind, "__bool__", lambda _: True))
+        yield
+
+
+@contextlib.contextmanager
+def for_any_size() -> Iterator[None]:
+    """These choose how to sum and how wide a vector is. Their code is right at any size, but they
+    would record the example's side of each threshold as a condition."""
+
+    def without_guards(choose: Callable[..., object]) -> Callable[..., object]:
+        def chosen(*args: object, **kwargs: object) -> object:
+            with V.graph.sizevars.shape_env.suppress_guards():
+                return choose(*args, **kwargs)
+
+        return chosen
+
+    with contextlib.ExitStack() as stack:
+        for owner, name in (
+            (cpp.CppKernel, "need_use_acc_helper"),
+            (cpp.TilingSelect, "select_tiling"),
+        ):
+            stack.enter_context(
+                mock.patch.object(owner, name, without_guards(getattr(owner, name)))
+            )
+        yield
+
+
+def compile_graph(module: fx.GraphModule, folder: Path) -> tuple[bytes, bytes]:
+    """Returns a shared library, and the list of the operators that it calls by name."""
+    library = folder / "graph.so"
+    options = {
+        "aot_inductor.output_path": str(library),
+        "aot_inductor.embed_kernel_binary": True,  # Otherwise a GPU's kernels are separate files.
+        # The wrapper only calls the kernels, and optimizing it would double the time of an export.
+        "aot_inductor.compile_wrapper_opt_level": "O0",
+        "cpp.dynamic_threads": True,
+        "triton.mix_order_reduction": False,  # It holds only for sizes like the example's.
+    }
+    fakes = tuple(node.meta["val"] for node in inputs_of(module.graph))
+    with torch.no_grad(), for_any_size():
+        torch._inductor.aot_compile(module, fakes, options=options)
+    operators = library.with_suffix(".json")
+    return library.read_bytes(), operators.read_bytes() if operators.exists() else b""
