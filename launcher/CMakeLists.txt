@@ -21,6 +21,7 @@ add_library(ddplaunch_launcher_parts STATIC
   cluster/node_plan.cpp
   cluster/numa.cpp
   cluster/program.cpp
+  cluster/torch_wheel.cpp
   daemon/control_server.cpp
   daemon/daemon.cpp
   daemon/job_directory.cpp
@@ -56,7 +57,8 @@ set_target_properties(ddplaunch_launcher_parts PROPERTIES UNITY_BUILD ON)
 ddplaunch_batch_size(ddplaunch_launcher_parts 13)
 target_compile_definitions(ddplaunch_launcher_parts
   PRIVATE DDPLAUNCH_VERSION="${PROJECT_VERSION}" DDPLAUNCH_LIBTORCH_VERSION="${Torch_VERSION}"
-          DDPLAUNCH_BUILT_WITH="LibTorch ${Torch_VERSION}, ${cuda_versions}")
+          DDPLAUNCH_BUILT_WITH="LibTorch ${Torch_VERSION}, ${cuda_versions}"
+          DDPLAUNCH_TORCH_WHEEL="${DDPLAUNCH_TORCH_WHEEL}")
 target_include_directories(ddplaunch_launcher_parts SYSTEM PRIVATE ${HWLOC_INCLUDE_DIR})
 target_link_libraries(ddplaunch_launcher_parts
   PUBLIC ddplaunch_proto

@@ -17,6 +17,10 @@ set_target_properties(ddplaunch_program PROPERTIES EXPORT_NAME program)
 # are thrown, so it comes before libstdc++. That comes before LibTorch, since PyTorch's wheel exports
 # a std::filesystem::remove_all that crashes.
 get_target_property(throw_sites Boost::stacktrace_from_exception LOCATION)
+if(DDPLAUNCH_BUILD_WHEEL)  # The wheel carries a copy.
+  cmake_path(GET throw_sites FILENAME name)
+  set(throw_sites $<BUILD_INTERFACE:${throw_sites}> $<INSTALL_INTERFACE:$<INSTALL_PREFIX>/lib/${name}>)
+endif()
 target_link_libraries(ddplaunch_program INTERFACE
   -Wl,--push-state,--no-as-needed ${throw_sites} -Wl,-lstdc++,--pop-state ddplaunch)
 # conda's linker does not follow an RPATH to the libraries that ours needs, and the system's finds

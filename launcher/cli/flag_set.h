@@ -45,9 +45,9 @@ class FlagSet {
   void add(const Flag& flag, const Store& store);
   void add_switch(const Flag& flag, bool& target);
   template <class Parse, class Target>
-  void add(const Flag& flag, Parse parse, Target& target) {
-    add(flag, [parse, &target](std::string_view text, std::string_view source) {
-      target = parse(text, source);
+  void add(const Flag& flag, Parse convert, Target& target) {
+    add(flag, [convert, &target](std::string_view text, std::string_view source) {
+      target = convert(text, source);
     });
   }
 

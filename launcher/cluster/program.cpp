@@ -6,6 +6,7 @@
 #include <sstream>
 
 #include "common/error.h"
+#include "launcher/cluster/torch_wheel.h"
 #include "proto/messages.h"
 #include "proto/trainer_note.h"
 
@@ -68,7 +69,12 @@ fs::path worker_path() {
   return fs::read_symlink("/proc/self/exe").replace_filename("ddplaunch-worker");
 }
 
+void require_our_torch() {
+  if (const auto problem = torch_wheel_problem()) throw Error(*problem);
+}
+
 fs::path find_worker() {
+  require_our_torch();
   fs::path worker = worker_path();
   if (!is_executable_file(worker)) {
     throw Error(kExitLauncherFailed,
@@ -98,11 +104,12 @@ Program resolve_program(const CommandLine& line, const Variables& environment) {
   } else {
     program.executable = find_executable(name, environment);
     program.is_trainer = is_linked_trainer(program.executable);
+    if (program.is_trainer) require_our_torch();
   }
   const bool is_python =
       !program.is_trainer && (!program.arguments.empty() || name.ends_with(".py") ||
                               program.executable.filename().string().starts_with("python"));
-  if (is_python && is_executable_file(worker_path()) &&
+  if (is_python && is_executable_file(worker_path()) && !torch_wheel_problem() &&
       find_variable(environment, "TORCH_DISABLE_SHARE_RDZV_TCP_STORE") != "1") {
     program.store_server = worker_path();
   }
