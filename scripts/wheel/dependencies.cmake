@@ -42,9 +42,9 @@ set(Torch_DIR ${PROJECT_BINARY_DIR}/torch)
 ddplaunch_write_torch_package(${Torch_DIR} ${site_packages})
 ddplaunch_find_libtorch()
 
-# Messages name source files, and must not name this machine's folders.
-add_compile_options(-ffile-prefix-map=${site_packages}/= -ffile-prefix-map=${PROJECT_SOURCE_DIR}/=
-  -ffile-prefix-map=${PROJECT_BINARY_DIR}/=)
+# Messages name source files, and must not name this machine's folders. The last match counts.
+add_compile_options(-ffile-prefix-map=${PROJECT_SOURCE_DIR}/= -ffile-prefix-map=${PROJECT_BINARY_DIR}/=
+  -ffile-prefix-map=${toolchain}/= -ffile-prefix-map=${site_packages}/=)
 # An RPATH, as torch has: it comes before LD_LIBRARY_PATH, which may name another LibTorch.
 add_link_options(LINKER:--disable-new-dtags LINKER:--as-needed)
 

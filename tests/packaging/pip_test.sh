@@ -33,8 +33,13 @@ type cmake c++ make git >/dev/null || fail "install CMake, a C++20 compiler, mak
 venv="$scratch/my venv"
 ddplaunch=$venv/bin/ddplaunch
 "$TEST_PYTHON" -m venv "$venv"
-mkdir temporary
-TMPDIR=$scratch/temporary timed "pip install" "$venv/bin/pip" install --quiet "$wanted"
+# The install gets git, but neither the system's compiler nor its headers.
+mkdir temporary only-git
+ln -s /usr/bin/git only-git
+mount --types tmpfs none /usr/include
+timed "pip install" env PATH="$scratch/only-git" TMPDIR="$scratch/temporary" \
+  "$venv/bin/pip" install --quiet "$wanted"
+umount /usr/include
 package=$("$ddplaunch" --print-package-folder)
 site_packages=$(dirname "$package")
 
@@ -54,7 +59,7 @@ test_python_and_licences() {
   local version name
   version=$("$venv/bin/python" -c 'import importlib.metadata as m; print(m.version("ddplaunch"))')
   expect 0 "ddplaunch $version" "$ddplaunch" --version
-  expect 0 "$package" "$venv/bin/python" -c 'import ddplaunch; print(ddplaunch.__file__)'
+  expect 0 "$package/__init__.py" "$venv/bin/python" -c 'import ddplaunch; print(ddplaunch.__file__)'
   for name in libboost fmt spdlog libhwloc; do
     [[ -n $(find "$package"-*.dist-info/licenses/carried/$name -type f) ]] || fail "$name has no licence."
   done
@@ -113,7 +118,8 @@ test_another_torch_is_refused() {
 
 test_user_installation() {
   local base="$scratch/user [1]" theirs
-  PYTHONUSERBASE=$base "$TEST_PYTHON" -m pip install --quiet --user --no-deps --break-system-packages \
+  PIP_ROOT_USER_ACTION=ignore PYTHONUSERBASE=$base \
+    "$TEST_PYTHON" -m pip install --quiet --user --no-deps --break-system-packages \
     --no-warn-script-location "$wanted"
   ln -s "$base/bin/ddplaunch" linked
   expect 125 "has no torch" ./linked check
