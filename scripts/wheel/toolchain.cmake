@@ -14,7 +14,8 @@ execute_process(RESULT_VARIABLE failed COMMAND
 if(failed)
   message(FATAL_ERROR "Could not fetch a compiler and libraries from ${DDPLAUNCH_CONDA_CHANNEL}, for the "
     "reason above. If this machine cannot reach conda-forge, give pip a mirror of it with "
-    "-C cmake.define.DDPLAUNCH_CONDA_CHANNEL=URL, or install a wheel that was built elsewhere.")
+    "--config-settings cmake.define.DDPLAUNCH_CONDA_CHANNEL=URL, or install a wheel that was built "
+    "elsewhere.")
 endif()
 
 set(CMAKE_CXX_COMPILER ${toolchain}/bin/x86_64-conda-linux-gnu-g++)
