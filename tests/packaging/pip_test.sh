@@ -118,9 +118,8 @@ test_another_torch_is_refused() {
 
 test_user_installation() {
   local base="$scratch/user [1]" theirs
-  PIP_ROOT_USER_ACTION=ignore PYTHONUSERBASE=$base \
-    "$TEST_PYTHON" -m pip install --quiet --user --no-deps --break-system-packages \
-    --no-warn-script-location "$wanted"
+  PIP_ROOT_USER_ACTION=ignore PYTHONUSERBASE=$base "$venv/bin/pip" --python "$TEST_PYTHON" \
+    install --quiet --user --no-deps --break-system-packages --no-warn-script-location "$wanted"
   ln -s "$base/bin/ddplaunch" linked
   expect 125 "has no torch" ./linked check
   theirs=$(dirname "$(./linked --print-package-folder)")
