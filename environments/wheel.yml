@@ -23,4 +23,4 @@ dependencies:
   - zlib=1.3
   - gtest=1.17
   - gmock=1.17
-  - pip: [torch==2.11.0, numpy, safetensors]
+  - pip: [torch==2.11.0, numpy, safetensors, transformers==5.27.1, timm==1.0.32, torchvision==0.26.0]

@@ -3,12 +3,11 @@
 import argparse
 from pathlib import Path
 
+import ddplaunch
 import torch
 from torch import Tensor
 from transformers import AutoTokenizer, GPT2LMHeadModel
 from transformers.models.gpt2.modeling_gpt2 import GPT2Block
-
-import ddplaunch
 
 NAME = "distilbert/distilgpt2"
 MAX_TOKENS = 128

@@ -3,11 +3,10 @@
 import argparse
 from pathlib import Path
 
+import ddplaunch
 import timm
 import torch
 from torch import Tensor, nn
-
-import ddplaunch
 
 NAME = "resnet18.a1_in1k"
 

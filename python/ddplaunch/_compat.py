@@ -14,6 +14,7 @@ from torch import Tensor, fx, nn
 from torch._functorch import aot_autograd
 from torch._inductor import cpp_builder, cpu_vec_isa
 from torch._inductor.codegen import cpp
+from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
 from torch._inductor.compile_fx import partition_fn
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.virtualized import V
@@ -186,6 +187,19 @@ def for_any_size() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def for_any_gpu() -> Iterator[None]:
+    """An operator such as randperm would get the exporting GPU's index, and so use GPU 0."""
+    with_fixed_index = CppWrapperCpu.codegen_device
+
+    def with_own_index(wrapper: CppWrapperCpu, device: torch.device) -> str:
+        kind, index = with_fixed_index(wrapper, device).split(", ")
+        return f"{kind}, {'this->device_idx_' if device.type == 'cuda' else index}"
+
+    with mock.patch.object(CppWrapperCpu, "codegen_device", with_own_index):
+        yield
+
+
 def compile_graph(module: fx.GraphModule, folder: Path) -> tuple[bytes, bytes]:
     """Returns a shared library, and the list of the operators that it calls by name."""
     library = folder / "graph.so"
@@ -198,7 +212,7 @@ def compile_graph(module: fx.GraphModule, folder: Path) -> tuple[bytes, bytes]:
         "triton.mix_order_reduction": False,  # It holds only for sizes like the example's.
     }
     fakes = tuple(node.meta["val"] for node in inputs_of(module.graph))
-    with torch.no_grad(), for_any_size():
+    with torch.no_grad(), for_any_size(), for_any_gpu():
         torch._inductor.aot_compile(module, fakes, options=options)
     operators = library.with_suffix(".json")
     return library.read_bytes(), operators.read_bytes() if operators.exists() else b""

@@ -52,7 +52,7 @@ def records_of(subject: Subject, program: Program, modes: Mapping[str, Json]) ->
         block = next(iter(entry.users)) if len(entry.users) == 1 else ""
         state.append(
             {
-                "kind": entry.kind,
+                "kind": entry.kind if entry.tensor.device == subject.device else "host_constant",
                 "names": names,
                 "strides": tensor.stride(),
                 "requires_grad": entry.kind == "parameter" and entry.tensor.requires_grad,

@@ -2,11 +2,10 @@
 
 import argparse
 
+import ddplaunch
 import torch
 from peer_ddp import WithLoss
 from peer_models import WORKLOADS, Block
-
-import ddplaunch
 
 
 def main() -> None:

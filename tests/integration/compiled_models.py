@@ -8,11 +8,10 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+import ddplaunch
 import torch
 from torch import nn
 from torch.nn import functional as F
-
-import ddplaunch
 
 
 class Block(nn.Module):

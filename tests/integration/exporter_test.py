@@ -9,13 +9,13 @@ from collections import namedtuple
 from pathlib import Path
 from unittest import mock
 
+import ddplaunch
 import numpy as np
 import torch
-from torch import nn
-from torch.nn import functional as F
-
-import ddplaunch
 from ddplaunch import _compat
+from torch import nn
+from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
+from torch.nn import functional as F
 
 X = torch.randn(4, 3)
 
@@ -210,6 +210,14 @@ class Files(ExporterTest):
         inputs = self.export(model, autocast=torch.bfloat16)["graphs"][0]["forward"]["inputs"]
         matrices = [each["dtype"] for each in inputs if each["shape"] == [3, 3]]
         self.assertEqual(matrices, ["float32", "bfloat16"])
+
+    def test_code_for_gpus_names_the_gpu_that_loads_it(self):
+        wrapper = mock.Mock()
+        with _compat.for_any_gpu():
+            texts = [
+                CppWrapperCpu.codegen_device(wrapper, torch.device(d)) for d in ("cuda:0", "cpu")
+            ]
+        self.assertEqual([text.split(", ")[1] for text in texts], ["this->device_idx_", "0"])
 
     def test_a_failure_leaves_the_earlier_file(self):
         self.export(nn.Linear(3, 3))

@@ -20,8 +20,9 @@ function(add_moved_kit_test stage)
   set_tests_properties(Kit.moved.${stage} PROPERTIES
     LABELS kit TIMEOUT 600 COST 100 SKIP_RETURN_CODE 77 FIXTURES_REQUIRED packed_kit)
 endfunction()
-add_moved_kit_test(one)
-add_moved_kit_test(two)
+# Other tests run every suite of on_every_rank. Here are those that read the kit's own files.
+add_moved_kit_test(one --only check Checkpoints StoredModel Weights example.* profile)
+add_moved_kit_test(two --only resume.* example.* Context)
 # torch.compile takes minutes for the larger models, so here it gets the smallest.
 add_moved_kit_test(speed --only gpt2.split gpt2.sharded gpt2.fsdp2 gpt2.losses
   resnet50.whole resnet50.tuned resnet50.losses mlp.whole mlp.compile mlp.losses)

@@ -107,6 +107,22 @@ test_project_that_finds_torch_itself() (
   expect 0 "sum 3, CUDA's kernels loaded" build/plain
 )
 
+test_exported_model_trains() (
+  cp -r "$root/examples/resnet18" .
+  cd resnet18
+  "$venv/bin/python" - <<'END'
+import ddplaunch, torch
+from torch import nn
+images = torch.randn(320, 3, 8, 8)
+model = nn.Sequential(nn.Conv2d(3, 4, 8), nn.BatchNorm2d(4), nn.Dropout(0.1), nn.Flatten())
+ddplaunch.export(model, images[:8], "model.ddpm", modes=["train"])
+torch.save({"images": images, "labels": torch.zeros(320, dtype=torch.long)}, "data.pt")
+END
+  build_here -DCMAKE_PREFIX_PATH="$venv"
+  expect 0 "finished after 20 steps" "$ddplaunch" --nproc 2 build/resnet18.so .
+  [[ -s model.safetensors ]] || fail "the trainer has written no weights."
+)
+
 test_another_torch_is_refused() {
   sed --in-place=.ours "s/^__version__ = .*/__version__ = '2.99.0'/" "$site_packages/torch/version.py"
   local advice="has torch 2.99.0. To put it there, run: pip install"
@@ -140,6 +156,7 @@ test_launcher_is_native_and_loads_no_torch
 test_trainers
 test_two_nodes
 test_project_that_finds_torch_itself
+test_exported_model_trains
 test_another_torch_is_refused
 if [[ $wanted == *.whl ]]; then test_user_installation; fi
 test_uninstall_leaves_nothing

@@ -51,15 +51,7 @@ std::vector<at::Tensor> run_with_sizes(CompiledLibrary& library, std::vector<at:
   at::DimVector shape{0};
   shape.append(sizes.begin(), sizes.end());
   inputs.insert(inputs.begin(), at::empty_strided(shape, at::DimVector(shape.size(), 1), device));
-  try {
-    return library.run(std::move(inputs), device);
-  } catch (const std::exception& error) {
-    const std::string_view reason = error.what();
-    throw Error(
-        "the compiled code of {} has failed: {}\nAn index that is out of range, such as a "
-        "token or a label, is the usual cause.",
-        name, reason.substr(0, reason.find("\nException raised from")));
-  }
+  return library.run(std::move(inputs), device, name);
 }
 
 // Results may be views of inputs and of each other, which autograd does not know. With a shared

@@ -17,6 +17,11 @@ std::string path_of(const FileDescriptor& file) {
   return fmt::format("/proc/self/fd/{}", file.get());
 }
 
+std::string_view without_stack(const std::exception& error) {
+  const std::string_view text = error.what();
+  return text.substr(0, text.find("\nException raised from"));
+}
+
 FileDescriptor file_in_memory(std::string_view content) {
   if (content.empty()) return {};
   FileDescriptor file(memfd_create("ddplaunch-compiled", MFD_CLOEXEC));
@@ -35,7 +40,8 @@ CompiledLibrary::CompiledLibrary(std::string_view library, std::string_view oper
       target_(std::move(target)) {}
 
 // LibTorch finds the list of operators by the library's name, so both need names for a moment.
-std::unique_ptr<AotRunner> CompiledLibrary::load(c10::Device device) const {
+std::unique_ptr<AotRunner> CompiledLibrary::load(c10::Device device, const std::string& name) const
+    try {
   const auto stem =
       std::filesystem::temp_directory_path() / fmt::format("ddplaunch-{}", random_id());
   const std::filesystem::path library = stem.string() + ".so";
@@ -47,15 +53,28 @@ std::unique_ptr<AotRunner> CompiledLibrary::load(c10::Device device) const {
   std::filesystem::create_symlink(path_of(library_), library);
   if (operators_) std::filesystem::create_symlink(path_of(operators_), operators);
   return load_aot_library(library, target_, device);
+} catch (const std::exception& error) {
+  throw Error(
+      "cannot load the code of {}: {}\nIt needs a TMPDIR that can be written, and a libstdc++ as "
+      "new as that of the compiler that exported it.",
+      name, without_stack(error));
 }
 
-std::vector<at::Tensor> CompiledLibrary::run(std::vector<at::Tensor> inputs, c10::Device device) {
+std::vector<at::Tensor> CompiledLibrary::run(std::vector<at::Tensor> inputs, c10::Device device,
+                                             const std::string& name) {
   const std::scoped_lock lock(mutex_);
   const c10::DeviceGuard own_device(device);
   const PlainKernels as_compiled;
   std::unique_ptr<AotRunner>& runner = runners_[device.index()];
-  if (!runner) runner = load(device);
-  return runner->boxed_run(std::move(inputs));
+  if (!runner) runner = load(device, name);
+  try {
+    return runner->boxed_run(std::move(inputs));
+  } catch (const std::exception& error) {
+    throw Error(
+        "the compiled code of {} has failed: {}\nLook for a token or a label that is out of range, "
+        "and for a lack of memory.",
+        name, without_stack(error));
+  }
 }
 
 }  // namespace ddplaunch

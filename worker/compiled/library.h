@@ -20,11 +20,12 @@ class CompiledLibrary {
  public:
   CompiledLibrary(std::string_view library, std::string_view operators, std::string target);
 
-  // It releases each input after that input's last use.
-  std::vector<at::Tensor> run(std::vector<at::Tensor> inputs, c10::Device device);
+  // It releases each input after that input's last use. `name` is for errors.
+  std::vector<at::Tensor> run(std::vector<at::Tensor> inputs, c10::Device device,
+                              const std::string& name);
 
  private:
-  std::unique_ptr<AotRunner> load(c10::Device device) const;
+  std::unique_ptr<AotRunner> load(c10::Device device, const std::string& name) const;
 
   FileDescriptor library_;
   FileDescriptor operators_;

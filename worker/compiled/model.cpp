@@ -94,7 +94,7 @@ void CompiledModel::shard_blocks(DataParallel& parallel) {
 void CompiledModel::register_state(detail::ModuleWithTiedNames& root) {
   for (std::size_t index = 0; index < state_.size(); ++index) {
     const ddpm::StateEntry& entry = manifest_.state[index];
-    if (entry.kind == "constant") continue;
+    if (entry.kind != "parameter" && entry.kind != "buffer") continue;
     const at::Tensor& tensor = state_[index].registered;
     torch::nn::Module* parent = &root;
     std::string rest = entry.names[0];
@@ -196,6 +196,7 @@ void CompiledModel::check_device(c10::Device device) {
 void CompiledModel::check_state(c10::Device device) {
   for (std::size_t index = 0; index < state_.size(); ++index) {
     const ddpm::StateEntry& entry = manifest_.state[index];
+    if (entry.kind == "host_constant") continue;
     State& state = state_[index];
     const at::Tensor& tensor = state.registered;
     if (tensor.device() != device && entry.kind == "constant") {

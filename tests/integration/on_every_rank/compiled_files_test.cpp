@@ -79,6 +79,15 @@ TEST(CompiledCalls, OtherInputsAreNamed) {
               HasSubstr("input.size(0) >= 2"));
 }
 
+// On a GPU, the kernel's assertion would end the process's use of that GPU.
+TEST(CompiledCalls, ATokenOutOfRangeIsAnError) {
+  if (ctx().device().is_cuda() || at::get_num_threads() > 1) return;
+  PlainWeights net("tagger");
+  const auto [tokens, labels, mask] = TaggedBatch::draw(3, 4);
+  EXPECT_THAT(error_from([&] { net.source->forward({tokens + 13, labels, mask}); }),
+              HasSubstr("a token or a label that is out of range"));
+}
+
 TEST(CompiledCalls, WhatTheCodeCannotFollowIsRefused) {
   const auto inputs = TaggedBatch::draw(3, 4).inputs();
   const auto why_after = [&](const auto& change) {
