@@ -1,5 +1,5 @@
-// Fine-tunes a language model for one epoch. Its argument is the folder that export.py has filled.
-// Afterwards, from_pretrained loads that folder.
+// Fine-tunes a language model for one epoch. Its argument is the folder that export_distilgpt2.py
+// has filled. Afterwards, from_pretrained loads that folder.
 
 #include <ddplaunch/ddplaunch.h>
 #include <torch/serialize.h>
@@ -11,7 +11,8 @@ namespace {
 int train(ddplaunch::Context& ctx) {
   const std::filesystem::path folder = ctx.args().size() == 1 ? ctx.args()[0] : "";
   std::ifstream file(folder / "data.pt", std::ios::binary);
-  if (!file) throw ddplaunch::PermanentFailure("give the folder that export.py has filled.");
+  if (!file)
+    throw ddplaunch::PermanentFailure("give the folder that export_distilgpt2.py has filled.");
   const auto data = torch::pickle_load({std::istreambuf_iterator(file), {}}).toGenericDict();
 
   ctx.seed(0);

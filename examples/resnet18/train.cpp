@@ -1,5 +1,5 @@
 // Fine-tunes an image classifier for one epoch, with the loss outside the exported model. Its
-// argument is the folder that export.py has filled.
+// argument is the folder that export_resnet18.py has filled.
 
 #include <ddplaunch/ddplaunch.h>
 #include <torch/serialize.h>
@@ -11,7 +11,8 @@ namespace {
 int train(ddplaunch::Context& ctx) {
   const std::filesystem::path folder = ctx.args().size() == 1 ? ctx.args()[0] : "";
   std::ifstream file(folder / "data.pt", std::ios::binary);
-  if (!file) throw ddplaunch::PermanentFailure("give the folder that export.py has filled.");
+  if (!file)
+    throw ddplaunch::PermanentFailure("give the folder that export_resnet18.py has filled.");
   const auto data = torch::pickle_load({std::istreambuf_iterator(file), {}}).toGenericDict();
 
   ddplaunch::CompiledModule net(folder / "model.ddpm");

@@ -6,10 +6,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
+from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from ddplaunch import _compat
@@ -62,7 +64,7 @@ def python_state(model: nn.Module) -> dict[str, object]:
 
 
 class WithoutAttentionDropout(TorchFunctionMode):
-    """The model may choose another attention kernel when it is traced, with other random numbers."""
+    """In a trace, the model may choose another attention kernel, with other random numbers."""
 
     def __torch_function__(
         self, func: Any, types: object, args: Sequence[object] = (), kwargs: Any = None
@@ -73,6 +75,19 @@ class WithoutAttentionDropout(TorchFunctionMode):
             else:
                 kwargs = {**(kwargs or {}), "dropout_p": 0.0}
         return func(*args, **(kwargs or {}))
+
+
+@contextmanager
+def without_attention_dropout() -> Iterator[None]:
+    attention = F.scaled_dot_product_attention
+
+    # A mode does not see the calls inside another function of PyTorch, as MultiheadAttention's.
+    def in_mode(*args: Any, **kwargs: Any) -> Tensor:
+        with WithoutAttentionDropout():
+            return attention(*args, **kwargs)
+
+    with WithoutAttentionDropout(), mock.patch.object(F, "scaled_dot_product_attention", in_mode):
+        yield
 
 
 @contextmanager
@@ -106,7 +121,7 @@ def observe(subject: Subject, forward: Forward, examples: Sequence[Tensor]) -> O
     leaves = {e.describe(): e.tensor for e in entries if e.kind == "parameter"}
     leaves |= {f"input '{n}'": t for n, t in zip(subject.signature.inputs, examples, strict=True)}
     leaves = {name: leaf for name, leaf in leaves.items() if leaf.requires_grad}
-    with own_random_numbers(subject.device), subject.casts(), WithoutAttentionDropout():
+    with own_random_numbers(subject.device), subject.casts(), without_attention_dropout():
         outputs = forward(state, [example.clone() for example in examples])
     observed: Observed = {f"output '{name}'": output.detach() for name, output in outputs.items()}
     for entry, tensor in zip(entries, state, strict=True):

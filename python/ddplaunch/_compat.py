@@ -11,6 +11,7 @@ import sympy
 import torch
 import torch._functorch.config
 from torch import Tensor, fx, nn
+from torch._dispatch.python import enable_python_dispatcher
 from torch._functorch import aot_autograd
 from torch._inductor import cpp_builder, cpu_vec_isa
 from torch._inductor.codegen import cpp
@@ -45,6 +46,13 @@ def was_changed(tensor: Tensor) -> bool:
 
 def has_hooks(parameter: Tensor) -> bool:
     return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
+
+
+@contextlib.contextmanager
+def on_fakes(fake_mode: Any) -> Iterator[None]:
+    """Some operators take symbolic sizes only in their Python versions."""
+    with fake_mode, enable_python_dispatcher():
+        yield
 
 
 def fake_like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
@@ -190,7 +198,7 @@ def for_any_size() -> Iterator[None]:
 @contextlib.contextmanager
 def for_any_gpu() -> Iterator[None]:
     """An operator such as randperm would get the exporting GPU's index, and so use GPU 0."""
-    with_fixed_index = CppWrapperCpu.codegen_device
+    with_fixed_index: Callable[..., str] = CppWrapperCpu.codegen_device
 
     def with_own_index(wrapper: CppWrapperCpu, device: torch.device) -> str:
         kind, index = with_fixed_index(wrapper, device).split(", ")

@@ -13,6 +13,7 @@ from ddplaunch._checks import check_trace, require_exportable_modules, require_n
 from ddplaunch._errors import ExportError
 from ddplaunch._program import Program
 from ddplaunch._signature import DynamicDims, Signature
+from ddplaunch._sizes import Expression
 from ddplaunch._state import State, in_mode
 from ddplaunch._trace import Subject, Trace
 
@@ -24,7 +25,7 @@ def find_blocks(model: nn.Module, wish: BlockClasses) -> dict[str, str]:
     modules = dict(model.named_modules(remove_duplicate=False))
     del modules[""]
     first_paths: dict[int, str] = {}
-    blocks = {}
+    blocks: dict[str, str] = {}
     for kind in wish if isinstance(wish, list | tuple) else [wish]:
         found = {p: m for p, m in modules.items() if isinstance(kind, type) and isinstance(m, kind)}
         if not found:
@@ -111,7 +112,7 @@ def export(
         device = find_device(state, signature)
         subject = Subject(model, signature, state, find_blocks(model, blocks), device, autocast)
         # Tracing is quick, so all refusals come before the first compilation.
-        traces = {}
+        traces: dict[str, tuple[Trace, dict[str, Expression]]] = {}
         for mode in dict.fromkeys(modes):
             with in_mode(model, mode):
                 if check:
@@ -120,5 +121,5 @@ def export(
                 traces[mode] = trace, check_trace(trace, mode) if check else {}
         program = Program()
         with _compat.for_processors(_file.processor_level()):
-            described = {mode: program.add_mode(*traced) for mode, traced in traces.items()}
+            described = {name: program.add_mode(*traced) for name, traced in traces.items()}
     _file.write(_file.records_of(subject, program, described), destination)

@@ -70,7 +70,7 @@ def require_static_results(graph: fx.Graph) -> None:
         if node.meta.get("unbacked_bindings"):
             raise ExportError(
                 f"{source_of(node)} gives a size or a number that depends on a tensor's values. "
-                "Use an operator of fixed shape there, such as torch.where or a product with a mask."
+                "Use an operator of fixed shape there, such as torch.where, or multiply by a mask."
             )
 
 

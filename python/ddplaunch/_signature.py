@@ -22,7 +22,8 @@ def map_leaves(value: object, name: str, change: Callable[[str, object], object]
     if isinstance(value, Mapping):
         return {key: part(key, item) for key, item in value.items()}
     if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return type(value)(*map(part, value._fields, value))
+        named_tuple: Callable[..., object] = type(value)
+        return named_tuple(*map(part, value._fields, value))
     if isinstance(value, tuple | list):
         return type(value)([part(index, item) for index, item in enumerate(value)])
     if dataclasses.is_dataclass(value) and not isinstance(value, type):

@@ -44,7 +44,7 @@ class State:
             self.entries.append(Entry(tensor, kind))
         if name not in self.entries[index].names:
             self.entries[index].names.append(name)
-        if isinstance(tensor, nn.parameter.UninitializedTensorMixin) or tensor.is_meta:
+        if nn.parameter.is_lazy(tensor) or tensor.is_meta:
             raise ExportError(f"{kind} '{name}' has no values yet. Initialize the model first.")
         if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided:
             raise ExportError(

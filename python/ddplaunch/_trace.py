@@ -82,7 +82,8 @@ class Trace:
         self.pieces = cut(program.graph_module, blocks, self.sizes)
         needed = set(self.outputs.values())
         for piece in reversed(self.pieces):
-            self._find_changed_inputs(piece, needed)
+            with explained(f"{piece.describe()} cannot be traced", fix):
+                self._find_changed_inputs(piece, needed)
             needed.update(piece.inputs)
 
     def _sort_placeholders(self, program: torch.export.ExportedProgram) -> None:
@@ -107,7 +108,7 @@ class Trace:
             self.state_at[node] = index
 
     def _find_changed_inputs(self, piece: Piece, needed_later: set[fx.Node]) -> None:
-        with self.fake_mode, torch.no_grad(), self.subject.casts():
+        with _compat.on_fakes(self.fake_mode), torch.no_grad(), self.subject.casts():
             fakes = [_compat.fake_like(node.meta["val"]) for node in piece.inputs]
             piece.graph(size_carrier(self.sizes.values, self.subject.device), *fakes)
         for index, (node, fake) in enumerate(zip(piece.inputs, fakes, strict=True)):

@@ -34,7 +34,7 @@ class ExampleTest(unittest.TestCase):
         torch.manual_seed(0)
         self.name = name
         self.folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
-        return runpy.run_path(EXAMPLES / name / "export.py")
+        return runpy.run_path(EXAMPLES / name / f"export_{name}.py")
 
     def train_on_ranks(self):
         flags = f"--nproc {RANKS} --device cpu --log-every 1 --log-dir".split()

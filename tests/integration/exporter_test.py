@@ -211,6 +211,11 @@ class Files(ExporterTest):
         matrices = [each["dtype"] for each in inputs if each["shape"] == [3, 3]]
         self.assertEqual(matrices, ["float32", "bfloat16"])
 
+    def test_pytorchs_own_attention_with_dropout_is_not_refused(self):
+        layer = nn.TransformerEncoderLayer(4, 2, 4, batch_first=True)
+        manifest = self.export(layer, torch.randn(3, 5, 4), dynamic_dims=(0, 1))
+        self.assertEqual(manifest["modes"]["train"]["conditions"], [])
+
     def test_code_for_gpus_names_the_gpu_that_loads_it(self):
         wrapper = mock.Mock()
         with _compat.for_any_gpu():

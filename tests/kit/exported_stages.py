@@ -1,4 +1,4 @@
-"""The stages `exported` and `exported-speed`. Code for a GPU can be compiled only beside that GPU."""
+"""The stages `exported` and `exported-speed`. Code for a GPU is compiled beside that GPU."""
 
 import sys
 import time

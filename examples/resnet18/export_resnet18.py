@@ -13,7 +13,7 @@ NAME = "resnet18.a1_in1k"
 
 def export(model: nn.Module, images: Tensor, labels: Tensor, folder: Path) -> None:
     # Convolutions are fastest in this layout. The trainer's inputs are converted to it.
-    model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    model.to(memory_format=torch.channels_last)
     example = images[:8].to(next(model.parameters()).device, memory_format=torch.channels_last)
     ddplaunch.export(model, example, folder / "model.ddpm", modes=["train"])
     torch.save({"images": images, "labels": labels}, folder / "data.pt")
