@@ -11,6 +11,7 @@ import sympy
 import torch
 import torch._functorch.config
 from torch import Tensor, fx, nn
+from torch._decomp import decompositions as rules
 from torch._dispatch.python import enable_python_dispatcher
 from torch._functorch import aot_autograd
 from torch._inductor import cpp_builder, cpu_vec_isa
@@ -119,6 +120,12 @@ def differentiate(
         stack.enter_context(torch._guards.tracing(torch._guards.TracingContext(fake_mode)))
         stack.enter_context(V.set_fake_mode(fake_mode))
         stack.enter_context(torch._functorch.config.patch(backward_pass_autocast="off"))
+        # oneDNN's LSTM keeps nothing for backward while gradients are off, as in compiled code.
+        stack.enter_context(
+            mock.patch.object(
+                rules, "select_one_layer_lstm_function", lambda *_: rules.one_layer_lstm
+            )
+        )
         joint = aot_autograd.aot_export_joint_with_descriptors(
             stack,
             Function(function),

@@ -216,6 +216,12 @@ class Files(ExporterTest):
         manifest = self.export(layer, torch.randn(3, 5, 4), dynamic_dims=(0, 1))
         self.assertEqual(manifest["modes"]["train"]["conditions"], [])
 
+    def test_an_lstm_does_not_use_the_kernel_that_needs_grad_mode(self):
+        with warnings.catch_warnings(action="ignore"):
+            self.export(nn.LSTM(3, 2, batch_first=True), torch.randn(4, 2, 3))
+        self.assertEqual(self.compile.call_count, 2)
+        self.assertFalse(any("mkldnn" in call.args[0].code for call in self.compile.call_args_list))
+
     def test_code_for_gpus_names_the_gpu_that_loads_it(self):
         wrapper = mock.Mock()
         with _compat.for_any_gpu():

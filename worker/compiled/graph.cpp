@@ -167,9 +167,11 @@ std::vector<at::Tensor> CompiledGraph::call(std::vector<at::Tensor> inputs,
   if (has_backward) {
     const auto node = make_node<CompiledBackward>(next, shared_from_this(), sizes, device);
     for (const std::size_t index : plan.saved) {
-      // An output gets this node as its history, and the node must not own itself.
-      node->save(index < before.size() ? before[index]
-                                       : results.at(index - before.size()).tensor_data());
+      const bool is_input = index < before.size();
+      const at::Tensor& saved = is_input ? before[index] : results.at(index - before.size());
+      // An output gets this node as its history, and the node must not own itself. Some attention
+      // kernels leave a result undefined.
+      node->save(is_input || !saved.defined() ? saved : saved.tensor_data());
     }
     for (const std::size_t index : plan.differentiable) {
       torch::autograd::set_history(results.at(index), node);
