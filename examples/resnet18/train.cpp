@@ -11,8 +11,9 @@ namespace {
 int train(ddplaunch::Context& ctx) {
   const std::filesystem::path folder = ctx.args().size() == 1 ? ctx.args()[0] : "";
   std::ifstream file(folder / "data.pt", std::ios::binary);
-  if (!file)
+  if (!file) {
     throw ddplaunch::PermanentFailure("give the folder that export_resnet18.py has filled.");
+  }
   const auto data = torch::pickle_load({std::istreambuf_iterator(file), {}}).toGenericDict();
 
   ddplaunch::CompiledModule net(folder / "model.ddpm");

@@ -21,6 +21,7 @@ std::string describe_torch_in(const std::filesystem::path& site_packages) {
 }  // namespace
 
 std::optional<Error> torch_wheel_problem() {
+  // NOLINTNEXTLINE(readability-redundant-string-init): it is empty except in a wheel.
   const std::string needed{DDPLAUNCH_TORCH_WHEEL};
   if (needed.empty()) return std::nullopt;
   const auto site_packages =

@@ -95,8 +95,9 @@ class Trainer {
     const auto casts =
         ctx_.autocast(workload_.mixed_precision && !float32_ ? torch::kBFloat16 : torch::kFloat);
     using Tensors = std::vector<torch::Tensor>;
-    if (is_exported_)
+    if (is_exported_) {
       return workload_.model->forward<Tensors>(Tensors{batch.data, batch.target}).at(0);
+    }
     return torch::cross_entropy_loss(workload_.model->forward(batch.data), batch.target);
   }
 

@@ -22,26 +22,45 @@ constexpr std::uintptr_t kGpuAlignmentBytes = 16;
 at::DimVector evaluate_all(const std::vector<SizeExpression>& expressions,
                            const DynamicSizes& sizes) {
   at::DimVector values;
-  for (const SizeExpression& expression : expressions)
+  for (const SizeExpression& expression : expressions) {
     values.push_back(evaluate(expression, sizes));
+  }
   return values;
 }
 
 // The code has the strides built in, and would silently read other ones in the wrong order.
-at::Tensor with_strides(const at::Tensor& tensor, const ddpm::Layout& layout,
+at::Tensor with_strides(const at::Tensor& values, const ddpm::Layout& layout,
                         const DynamicSizes& sizes) {
   const at::DimVector strides = evaluate_all(layout.strides, sizes);
-  bool fits =
-      !tensor.is_conj() && !tensor.is_neg() &&
-      (tensor.is_cpu() || tensor.storage_offset() * tensor.itemsize() % kGpuAlignmentBytes == 0);
-  for (std::int64_t dim = 0; fits && dim < tensor.dim(); ++dim) {
-    fits = tensor.size(dim) <= 1 || tensor.stride(dim) == strides[dim];
+  const bool is_aligned =
+      values.is_cpu() || values.storage_offset() * values.itemsize() % kGpuAlignmentBytes == 0;
+  bool fits = is_aligned && !values.is_conj() && !values.is_neg();
+  for (std::int64_t dim = 0; fits && dim < values.dim(); ++dim) {
+    fits = values.size(dim) <= 1 || values.stride(dim) == strides[dim];
   }
-  if (fits) return tensor;
+  if (fits) return values;
   const at::NoGradGuard same_values;
-  at::Tensor copy = at::empty_strided(tensor.sizes(), strides, tensor.options());
-  overwrite(copy, tensor);
+  at::Tensor copy = at::empty_strided(values.sizes(), strides, values.options());
+  overwrite(copy, values);
   return copy;
+}
+
+// Casts `inputs` themselves, so that autograd sees the casts. The result has the code's strides.
+std::vector<at::Tensor> fit_inputs(const CompiledGraph& graph, std::vector<at::Tensor>& inputs,
+                                   const DynamicSizes& sizes) {
+  std::vector<at::Tensor> fitted;
+  for (at::Tensor& input : inputs) {
+    const ddpm::Layout& layout = graph.plan.forward.inputs.at(fitted.size());
+    const at::ScalarType dtype = ddpm::dtype_named(layout.dtype);
+    // The guard of a freed weight throws at any operator, and compiled code would bypass it.
+    if (input.scalar_type() != dtype || guard_of(input) != nullptr) input = input.to(dtype);
+    if (const at::DimVector shape = evaluate_all(layout.shape, sizes); input.sizes() != shape) {
+      throw Error("{} takes the shape {}, and gets {}. Do not resize its parameters or buffers.",
+                  graph.name, shape, input.sizes().vec());
+    }
+    fitted.push_back(with_strides(input, layout, sizes));
+  }
+  return fitted;
 }
 
 // Only tensors can enter compiled code, so the dynamic sizes are the shape of an empty one.
@@ -115,6 +134,7 @@ class CompiledBackward final : public torch::autograd::Node {
     inputs.reserve(saved_.size() + tangents.size());
     for (const auto& saved : saved_) inputs.push_back(saved.unpack());
     for (std::size_t index = 0; index < tangents.size(); ++index) {
+      // NOLINTNEXTLINE(bugprone-unchecked-optional-access): this node is its backward.
       const ddpm::Layout& layout = graph_->plan.backward.value().inputs.at(inputs.size());
       if (!tangents[index].defined()) tangents[index] = input_metadata(index).zeros_like();
       inputs.push_back(with_strides(tangents[index], layout, sizes_));
@@ -132,19 +152,7 @@ class CompiledBackward final : public torch::autograd::Node {
 
 std::vector<at::Tensor> CompiledGraph::call(std::vector<at::Tensor> inputs,
                                             const DynamicSizes& sizes, c10::Device device) const {
-  std::vector<at::Tensor> fitted;
-  for (std::size_t index = 0; index < inputs.size(); ++index) {
-    const ddpm::Layout& layout = plan.forward.inputs.at(index);
-    at::Tensor& input = inputs[index];
-    const at::ScalarType dtype = ddpm::dtype_named(layout.dtype);
-    // The guard of a freed weight throws at any operator, and compiled code would bypass it.
-    if (input.scalar_type() != dtype || guard_of(input) != nullptr) input = input.to(dtype);
-    if (const at::DimVector shape = evaluate_all(layout.shape, sizes); input.sizes() != shape) {
-      throw Error("{} takes the shape {}, and gets {}. Do not resize its parameters or buffers.",
-                  name, shape, input.sizes().vec());
-    }
-    fitted.push_back(with_strides(input, layout, sizes));
-  }
+  const std::vector<at::Tensor> fitted = fit_inputs(*this, inputs, sizes);
   variable_list next;
   for (const std::size_t index : plan.gradients) next.push_back(inputs.at(index));
   const bool has_backward = backward && torch::autograd::compute_requires_grad(next);
@@ -153,8 +161,9 @@ std::vector<at::Tensor> CompiledGraph::call(std::vector<at::Tensor> inputs,
   std::vector<at::Tensor> before = fitted;
   for (const std::size_t index : plan.written) {
     written.push_back(fitted.at(index));
-    if (has_backward && std::ranges::count(plan.saved, index) > 0)
+    if (has_backward && std::ranges::count(plan.saved, index) > 0) {
       before[index] = fitted[index].clone();
+    }
   }
   std::vector<at::Tensor> results = as_one_operator(
       name, fitted, written, [&] { return run_with_sizes(*forward, fitted, sizes, device, name); });

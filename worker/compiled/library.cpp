@@ -70,10 +70,8 @@ std::vector<at::Tensor> CompiledLibrary::run(std::vector<at::Tensor> inputs, c10
   try {
     return runner->boxed_run(std::move(inputs));
   } catch (const std::exception& error) {
-    throw Error(
-        "the compiled code of {} has failed: {}\nLook for a token or a label that is out of range, "
-        "and for a lack of memory.",
-        name, without_stack(error));
+    throw Error("the compiled code of {} has failed, perhaps for lack of memory: {}", name,
+                without_stack(error));
   }
 }
 

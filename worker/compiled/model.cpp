@@ -37,7 +37,7 @@ std::vector<at::Tensor*> pointers_to(Tensors& tensors) {
 }  // namespace
 
 CompiledModel::CompiledModel(const std::filesystem::path& path)
-    : file_(path),
+    : file_(std::make_unique<ModelFile>(path)),
       name_(path.string()),
       manifest_(file_->manifest()),
       graphs_(file_->read_graphs()),
@@ -58,8 +58,9 @@ void CompiledModel::load_into(detail::ModuleWithTiedNames& root, DataParallel* s
   if (sharding != nullptr) shard_blocks(*sharding);
   for (std::size_t index = 0; index < state_.size(); ++index) {
     State& state = state_[index];
-    if (!state.full.defined())
-      state.registered = state.full = file_.value().read_state(manifest_.state[index]);
+    if (!state.full.defined()) {
+      state.registered = state.full = file_->read_state(manifest_.state[index]);
+    }
     state.dtype = state.registered.scalar_type();
   }
   file_.reset();
@@ -80,7 +81,7 @@ void CompiledModel::shard_blocks(DataParallel& parallel) {
         std::string key = entry.names[0];
         std::ranges::replace(key, '.', '/');
         state_[index].full =
-            block.register_parameter(key, file_.value().read_state(entry), entry.requires_grad);
+            block.register_parameter(key, file_->read_state(entry), entry.requires_grad);
         members.push_back(&state_[index]);
       }
       if (members.empty()) continue;

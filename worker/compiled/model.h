@@ -42,7 +42,7 @@ class CompiledModel {
   Tensors run(const ddpm::Call& call, const Tensors& arguments, const DynamicSizes& sizes,
               c10::Device device);
 
-  std::optional<ModelFile> file_;  // Until the state is read.
+  std::unique_ptr<ModelFile> file_;  // Until the state is read.
   std::string name_;
   ddpm::Manifest manifest_;
   std::vector<std::shared_ptr<const CompiledGraph>> graphs_;

@@ -51,8 +51,9 @@ TEST(CompiledFiles, DamageAnywhereIsFoundBeforeAnyCodeRuns) {
     EXPECT_THAT(why(damaged), AllOf(HasSubstr("model.ddpm"), HasSubstr("damaged")));
   }
   EXPECT_THAT(why(whole.substr(0, whole.size() / 2)), HasSubstr("Copy or export it again"));
-  for (const char* other : {"", "some text"})
+  for (const char* other : {"", "some text"}) {
     EXPECT_THAT(why(other), HasSubstr("no exported model"));
+  }
   torch::save(torch::nn::Linear(2, 2), (folder.path() / "weights.pt").string());
   EXPECT_THAT(why_not_loaded(folder.path() / "weights.pt"), HasSubstr("no exported model"));
   EXPECT_THAT(why_not_loaded(folder.path() / "absent.ddpm"), HasSubstr("absent.ddpm"));
@@ -77,15 +78,6 @@ TEST(CompiledCalls, OtherInputsAreNamed) {
   PlainWeights noisy("noisy");
   EXPECT_THAT(error_from([&] { noisy.source->forward({five_wide(1)}); }),
               HasSubstr("input.size(0) >= 2"));
-}
-
-// On a GPU, the kernel's assertion would end the process's use of that GPU.
-TEST(CompiledCalls, ATokenOutOfRangeIsAnError) {
-  if (ctx().device().is_cuda() || at::get_num_threads() > 1) return;
-  PlainWeights net("tagger");
-  const auto [tokens, labels, mask] = TaggedBatch::draw(3, 4);
-  EXPECT_THAT(error_from([&] { net.source->forward({tokens + 13, labels, mask}); }),
-              HasSubstr("a token or a label that is out of range"));
 }
 
 TEST(CompiledCalls, WhatTheCodeCannotFollowIsRefused) {

@@ -74,7 +74,8 @@ struct NoisyTrainer {
     auto captured = ctx().capture(work);
     for (int step = first; step < end; ++step) {
       const std::int64_t rows = 4 * ctx().world_size() + 1;
-      const Tensor x = own_rows(torch::arange(5.0 * rows).add(step).square().sin().view({rows, 5}));
+      const Tensor x =
+          own_rows(torch::arange(5 * rows, torch::kFloat).add(step).square().sin().view({rows, 5}));
       captures ? captured(x.to(ctx().device())) : work(x.to(ctx().device()));
       ctx().step();
     }
@@ -205,6 +206,7 @@ TEST(Compiled, EvalModeHasGradientsAndLeavesTheBuffers) {
   const Tensor dropped = net.source->forward({x}).at(0);
   EXPECT_NEAR(dropped.eq(0).to(torch::kFloat).mean().item<double>(), 0.25, 0.1);
   EXPECT_FALSE(near(net.source->forward({x}).at(0), dropped));
+  dropped.sum().backward();  // The second call has changed the buffers, as in a GAN's step.
   const Tensor mean = torch::linear(x, net["0.linear.weight"]).mean(0);
   EXPECT_TRUE(near(net["0.norm.running_mean"], 0.19 * mean, 1e-3));
 
@@ -217,8 +219,9 @@ TEST(Compiled, EvalModeHasGradientsAndLeavesTheBuffers) {
   const auto expected = torch::autograd::grad({plain.sum()}, leaves);
   for (const bool retains : {true, false}) {
     const auto gradients = torch::autograd::grad({compiled.sum()}, leaves, {}, retains);
-    for (const std::size_t leaf : {0, 1, 2})
+    for (const std::size_t leaf : {0, 1, 2}) {
       EXPECT_TRUE(near(gradients[leaf], expected[leaf], 2e-2));
+    }
   }
   EXPECT_THAT(error_from([&] { compiled.sum().backward(); }), HasSubstr("a second time"));
   EXPECT_EQ(net["0.norm.num_batches_tracked"].item<std::int64_t>(), 2);
