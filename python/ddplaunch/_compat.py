@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,9 +20,12 @@ from torch._inductor.codegen import cpp
 from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
 from torch._inductor.compile_fx import partition_fn
 from torch._inductor.decomposition import select_decomp_table
+from torch._inductor.exc import CppCompileError, InvalidCxxCompiler
 from torch._inductor.virtualized import V
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+from ddplaunch._errors import ExportError
 
 aten = torch.ops.aten
 CAST = torch.ops.prims.convert_element_type.default
@@ -215,6 +219,29 @@ def for_any_gpu() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def with_system_compiler() -> Iterator[None]:
+    """Says when the tools have failed, and not the model."""
+
+    # Inductor 2.11 does not quote these folders, and a venv's path may have a space.
+    def quoted(options: cpp_builder.BuildOptionsBase) -> list[str]:
+        folders = options._libraries_dirs
+        return folders if torch.__version__ >= "2.14" else [shlex.quote(each) for each in folders]
+
+    try:
+        with mock.patch.object(cpp_builder.BuildOptionsBase, "get_libraries_dirs", quoted):
+            yield
+    except Exception as error:
+        cause = getattr(error, "inner_exception", error)
+        if not isinstance(cause, CppCompileError | InvalidCxxCompiler | OSError):
+            raise
+        last_lines = "\n".join(str(cause).strip().splitlines()[-8:])
+        raise ExportError(
+            f"the compiler has failed:\n{last_lines}\nAn export needs openssl, and GCC 11 or later "
+            "as g++ or in CXX. For GPUs it also needs the CUDA toolkit in CUDA_HOME."
+        ) from error
+
+
 def compile_graph(module: fx.GraphModule, folder: Path) -> tuple[bytes, bytes]:
     """Returns a shared library, and the list of the operators that it calls by name."""
     library = folder / "graph.so"
@@ -227,7 +254,7 @@ def compile_graph(module: fx.GraphModule, folder: Path) -> tuple[bytes, bytes]:
         "triton.mix_order_reduction": False,  # It holds only for sizes like the example's.
     }
     fakes = tuple(node.meta["val"] for node in inputs_of(module.graph))
-    with torch.no_grad(), for_any_size(), for_any_gpu():
+    with torch.no_grad(), for_any_size(), for_any_gpu(), with_system_compiler():
         torch._inductor.aot_compile(module, fakes, options=options)
     operators = library.with_suffix(".json")
     return library.read_bytes(), operators.read_bytes() if operators.exists() else b""

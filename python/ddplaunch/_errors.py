@@ -1,8 +1,8 @@
 """The exporter's one exception."""
 
+import contextlib
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -12,7 +12,7 @@ class ExportError(Exception):
     """The model cannot be exported. The text names the part of it that is the cause."""
 
 
-@contextmanager
+@contextlib.contextmanager
 def explained(what: str, fix: str) -> Iterator[None]:
     """Gives a failure inside PyTorch a short text, with the last line of the model that ran."""
     try:
@@ -20,9 +20,10 @@ def explained(what: str, fix: str) -> Iterator[None]:
     except ExportError:
         raise
     except Exception as error:
-        libraries = (str(Path(torch.__file__).parent), str(Path(__file__).parent), "<")
+        packages = (Path(torch.__file__).parent, Path(__file__).parent)
+        libraries = (*map(str, packages), contextlib.__file__, "<")
         frames = traceback.extract_tb(error.__traceback__)
-        own = [frame for frame in frames[1:] if not frame.filename.startswith(libraries)]
+        own = [frame for frame in frames if not frame.filename.startswith(libraries)]
         place = f" at {own[-1].filename}:{own[-1].lineno} ({own[-1].line})" if own else ""
         reason = str(error).strip().partition("\n")[0]
         raise ExportError(f"{what}{place}: {type(error).__name__}: {reason}\n{fix}") from error

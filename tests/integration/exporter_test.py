@@ -18,6 +18,7 @@ from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
 from torch.nn import functional as F
 
 X = torch.randn(4, 3)
+COMPILE_GRAPH = _compat.compile_graph
 
 
 class With(nn.Module):
@@ -119,6 +120,11 @@ class Refusals(ExporterTest):
             self.assert_refused(pattern, With(function))
         self.assert_refused("sparse gradient", nn.Embedding(3, 3, sparse=True), torch.arange(3))
         self.assert_refused("'weight' has no values", nn.LazyLinear(3))
+
+    def test_a_missing_compiler(self):
+        self.compile.side_effect = COMPILE_GRAPH
+        with torch._inductor.config.patch({"cpp.cxx": ("no-such-compiler",)}):
+            self.assert_refused("(?s)no-such-compiler.*GCC 11 or later", nn.Tanh())
 
     def test_arguments(self):
         model = nn.Sequential(nn.Linear(3, 3))
