@@ -112,9 +112,12 @@ TEST(CompiledCalls, AutogradStillNoticesChangesInPlace) {
 
   PlainWeights net("tagger");
   const auto inputs = TaggedBatch::draw(3, 4).inputs();
-  const Tensor loss = net.source->forward(inputs).at(0);
-  net["blocks.2.up.weight"].detach().mul_(2);
-  EXPECT_THAT(error_from([&] { loss.backward(); }), HasSubstr("inplace"));
+  // Backward may read a weight through a view that the code has made.
+  for (const char* name : {"blocks.2.up.weight", "blocks.1.down.weight", "embedding.weight"}) {
+    const Tensor loss = net.source->forward(inputs).at(0);
+    net[name].detach().mul_(2);
+    EXPECT_THAT(error_from([&] { loss.backward(); }), HasSubstr("inplace")) << name;
+  }
   EXPECT_THAT(error_from([&] { net.source->forward(inputs).at(0).backward({}, true, true); }),
               HasSubstr("no second derivative"));
 }
