@@ -48,7 +48,7 @@ TEST_P(CompiledModes, FollowsOneProcessWithAccumulationAndClipping) {
       own.step();
       plain.step();
       ctx().step();
-      expect_same_state(net, alone.source, 1e-9);
+      expect_same_parameters(*net, *alone.source, 1e-9);
     }
   }
 }
@@ -144,16 +144,16 @@ TEST_P(CompiledModes, WeightsAndCheckpointsLoadInAnotherMode) {
   EXPECT_FALSE(
       near(joined(net->parameters()[0], loaded["embedding.weight"]), loaded["embedding.weight"]));
   ddplaunch::load_weights(loaded.source, folder.path() / "model.safetensors");
-  expect_same_state(net, loaded.source, 0);
+  expect_same_parameters(*net, *loaded.source, 0);
   auto unpacked = load_exported("tagger", GetParam());
   torch::load(unpacked, archive, torch::kCPU);
-  expect_same_state(unpacked, loaded.source, 0);
+  expect_same_parameters(*unpacked, *loaded.source, 0);
   auto other = load_exported("tagger", shards(GetParam()) ? Mode::kWhole : Mode::kSharded);
   ctx().replicate(other);
   auto checkpoints = ctx().checkpoints(folder.path() / "run");
   checkpoints.track("net", other);
   checkpoints.restore();
-  expect_same_state(other, loaded.source, 0);
+  expect_same_parameters(*other, *loaded.source, 0);
 }
 
 TEST(Compiled, HasPythonsNamesAndListsATiedWeightOnce) {

@@ -85,14 +85,3 @@ inline torch::Tensor noisy_forward(const PlainWeights& weights, torch::Tensor x)
   }
   return x;
 }
-
-inline void expect_same_state(const ddplaunch::CompiledModule& net,
-                              const ddplaunch::CompiledModule& alone, double tolerance) {
-  const auto expected = alone->named_parameters();
-  EXPECT_EQ(net->named_parameters().keys(), expected.keys());
-  const auto own = join_each(net->parameters(), expected.values());
-  for (std::size_t index = 0; index < own.size(); ++index) {
-    EXPECT_TRUE(near(own[index].whole, *expected[index], tolerance)) << expected[index].key();
-    EXPECT_TRUE(own[index].has_same_bits_on_all_ranks) << expected[index].key();
-  }
-}

@@ -96,6 +96,18 @@ inline torch::Tensor joined(const torch::Tensor& own, const torch::Tensor& like)
   return join_each({own}, {like})[0].whole.to(own.device());
 }
 
+// Collective. `net` may have shards.
+inline void expect_same_parameters(const torch::nn::Module& net, const torch::nn::Module& alone,
+                                   double tolerance) {
+  const auto expected = alone.named_parameters();
+  EXPECT_EQ(net.named_parameters().keys(), expected.keys());
+  const auto own = join_each(net.parameters(), expected.values());
+  for (std::size_t index = 0; index < own.size(); ++index) {
+    EXPECT_TRUE(near(own[index].whole, *expected[index], tolerance)) << expected[index].key();
+    EXPECT_TRUE(own[index].has_same_bits_on_all_ranks) << expected[index].key();
+  }
+}
+
 // A model in some mode, and a plain copy that plays the one process that sees every batch whole.
 // In double, so that a small mistake cannot pass for rounding.
 struct ModeTwins {
@@ -136,13 +148,7 @@ struct ModeTwins {
 
   // Collective.
   void expect_same_weights(double tolerance = 1e-10) const {
-    const auto expected = alone->named_parameters();
-    EXPECT_EQ(net->named_parameters().keys(), expected.keys());
-    const auto own = join_each(net->parameters(), expected.values());
-    for (std::size_t index = 0; index < own.size(); ++index) {
-      EXPECT_TRUE(near(own[index].whole, *expected[index], tolerance)) << expected[index].key();
-      EXPECT_TRUE(own[index].has_same_bits_on_all_ranks) << expected[index].key();
-    }
+    expect_same_parameters(*net, *alone, tolerance);
   }
 
   // A split gradient cannot be read, but a step of plain SGD shows it.
