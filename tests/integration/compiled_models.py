@@ -23,12 +23,14 @@ class Block(nn.Module):
         self.offset = nn.Parameter(torch.randn(7))
         self.norm = nn.LayerNorm(7)
         self.up = nn.Linear(7, 11)
-        self.down = nn.Linear(11, 7, bias=False)
+        self.down = nn.Linear(7, 11, bias=False)
         self.down.weight.requires_grad_(False)
 
     def forward(self, x, mask):
         context = (x * mask).sum(1, keepdim=True) / mask.sum(1, keepdim=True)
-        return x + self.down(self.up(self.norm(x + context)).tanh()) + (self.shift + self.offset)
+        hidden = self.up(self.norm(x + context)).tanh()
+        # Backward gets a transposed view of this weight, as in GPT-2.
+        return x + hidden @ self.down.weight + (self.shift + self.offset)
 
 
 @dataclass

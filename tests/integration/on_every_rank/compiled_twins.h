@@ -63,7 +63,7 @@ inline torch::Tensor tagger_logits(const PlainWeights& weights, const TaggedBatc
     const auto context = (x * mask).sum(1, true) / mask.sum(1, true);
     const auto normal = torch::layer_norm(x + context, {7}, at("norm.weight"), at("norm.bias"));
     const auto hidden = torch::linear(normal, at("up.weight"), at("up.bias")).tanh();
-    x = x + torch::linear(hidden, at("down.weight")) + at("shift") + at("offset");
+    x = x + torch::matmul(hidden, at("down.weight")) + at("shift") + at("offset");
   }
   x = x * (1 - 0.5 * places.eq(0));
   return torch::linear(x / x.detach().abs().mean(-1, true), weights["embedding.weight"]);
