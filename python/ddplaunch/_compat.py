@@ -60,10 +60,10 @@ def on_fakes(fake_mode: Any) -> Iterator[None]:
         yield
 
 
-def fake_like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+def fake_like(tensor: Tensor) -> Tensor:
     """Call it under a fake mode."""
     return torch.empty_strided(
-        tensor.shape, tensor.stride(), dtype=dtype or tensor.dtype, device=tensor.device
+        tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device
     )
 
 
@@ -248,7 +248,7 @@ def compile_graph(module: fx.GraphModule, folder: Path) -> tuple[bytes, bytes]:
     options = {
         "aot_inductor.output_path": str(library),
         "aot_inductor.embed_kernel_binary": True,  # Otherwise a GPU's kernels are separate files.
-        # The wrapper only calls the kernels, and optimizing it would double the time of an export.
+        # The wrapper only calls the kernels, and optimizing it takes half as long again.
         "aot_inductor.compile_wrapper_opt_level": "O0",
         "cpp.dynamic_threads": True,
         "triton.mix_order_reduction": False,  # It holds only for sizes like the example's.

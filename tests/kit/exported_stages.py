@@ -6,10 +6,11 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from contenders import Contenders, Result, loss_tolerance
+from contenders import Contenders, Result
 from correctness import on_every_rank
 from exported import EXPORTER_PATH, MODES, STEP_GOALS, arguments_for, export_command, print_exported
-from jobs import Figures, Jobs, Suite, SuiteError, require
+from jobs import Figures, Jobs, Suite, require
+from speed import require_loss_gap
 from steps import Race
 from target import Target
 
@@ -61,10 +62,7 @@ class ExportedSpeedStage:
         run("compile", "--steps", "2")  # It fills the peer's cache.
         steps = Race({mode: run(mode) for mode in MODES})
         starts = Race({mode: run(mode, "--steps", "1") for mode in ("whole", "compile")})
-        try:
-            gap = steps.loss_gap(loss_tolerance(workload, self.target.device))
-        except SystemExit as refusal:
-            raise SuiteError(str(refusal)) from None
+        gap = require_loss_gap(steps, workload, self.target.device)
         self.races[workload] = steps, starts
         return {
             "loss_gap": gap,

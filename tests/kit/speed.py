@@ -18,6 +18,14 @@ DEFAULT_RUNS = {
 }
 
 
+def require_loss_gap(race: Race, workload: str, device: str) -> float:
+    """The benchmark exits if the losses differ. The kit fails only that suite."""
+    try:
+        return race.loss_gap(loss_tolerance(workload, device))
+    except SystemExit as refusal:
+        raise SuiteError(str(refusal)) from None
+
+
 class SpeedStage:
     def __init__(self, target: Target) -> None:
         self.target = target
@@ -60,10 +68,7 @@ class SpeedStage:
         race = self.races.get(workload, Race({}))
         sides = (race.results.keys() & modes for modes in (OWN_MODES, PEER_MODES))
         require(all(sides), "it needs a run of ours and a run of the peer's")
-        try:
-            gap = race.loss_gap(loss_tolerance(workload, self.target.device))
-        except SystemExit as refusal:
-            raise SuiteError(str(refusal)) from None
+        gap = require_loss_gap(race, workload, self.target.device)
         leads = {mode: race.lead(mode) for mode in OWN_MODES if mode in race.results}
         return {"loss_gap": gap, "best_peer": race.best_peer(), "times_as_fast": leads}
 

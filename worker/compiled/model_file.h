@@ -16,7 +16,6 @@ class ModelFile {
  public:
   explicit ModelFile(std::filesystem::path path);
 
-  const std::filesystem::path& path() const { return path_; }
   const ddpm::Manifest& manifest() const { return manifest_; }
   std::vector<std::shared_ptr<const CompiledGraph>> read_graphs() const;
   // On the host, and with the strides that the code expects.
