@@ -22,5 +22,7 @@ dependencies:
   - libhwloc=2.15
   - xxhash=0.8
   - zlib=1.3
+  - libarchive=3.8=lgpl*
+  - libparquet=24
   - gtest=1.17
   - gmock=1.17

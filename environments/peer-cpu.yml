@@ -5,5 +5,14 @@ dependencies:
   - python=3.13
   - numpy=2
   - pip
-  # The models of the examples. conda-forge has no torchvision for this PyTorch, and timm needs one.
-  - pip: [safetensors==0.8.0, transformers==5.27.1, timm==1.0.32, torchvision==0.29.2]
+  - pip:
+      - safetensors==0.8.0
+      # The models of the examples. conda-forge has no torchvision for this PyTorch, and timm needs one.
+      - transformers==5.27.1
+      - timm==1.0.32
+      - torchvision==0.29.2
+      - peft==0.22.0
+      # These write the tests' data files, and read them in the benchmark.
+      - datasets==5.2.0
+      - pyarrow==27.0.0
+      - webdataset==1.0.2
