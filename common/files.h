@@ -54,6 +54,7 @@ class DiskFile {
   static DiskFile create(const std::filesystem::path& path);
 
   std::uint64_t size() const { return size_; }
+  int descriptor() const { return fd_.get(); }
   void read_at(std::uint64_t offset, std::span<char> into) const;
   std::string read_at(std::uint64_t offset, std::size_t bytes) const;
 

@@ -11,6 +11,10 @@ include_directories(${PROJECT_SOURCE_DIR})
 ddplaunch_add_trainer(workloads bench/models.cpp bench/saves.cpp bench/steps.cpp bench/workloads.cpp)
 set_target_properties(workloads PROPERTIES UNITY_BUILD ON)
 target_link_libraries(workloads PRIVATE CLI11::CLI11 fmt::fmt)
+if(DDPLAUNCH_WITH_ARROW AND DDPLAUNCH_WITH_WEBDATASET)
+  ddplaunch_add_trainer(data_files bench/data_files.cpp)
+  target_link_libraries(data_files PRIVATE ddplaunch::arrow ddplaunch::webdataset CLI11::CLI11 fmt::fmt)
+endif()
 
 # The benchmark above is timed. What follows is not, and optimizing would double its build.
 add_compile_options(-O0)

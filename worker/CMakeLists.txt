@@ -11,11 +11,19 @@ add_library(ddplaunch_plain STATIC
   compiled/manifest.cpp
   data/batch_sampler.cpp
   data/current_slices.cpp
+  data/epoch_order.cpp
+  data/partition_reader.cpp
+  data/permutation.cpp
   data/prefetcher.cpp
+  data/stream_pass.cpp
+  data/stream_plan.cpp
+  data/token_batches.cpp
   formats/non_finite.cpp
+  formats/npy.cpp
   formats/pickle.cpp
   formats/pickled_tensors.cpp
   formats/safetensors.cpp
+  formats/token_file.cpp
   formats/zip_directory.cpp
   metrics/metric_files.cpp
   metrics/report.cpp
@@ -73,8 +81,14 @@ add_library(ddplaunch_runtime OBJECT
   compiled/library.cpp
   compiled/model.cpp
   compiled/model_file.cpp
+  data/batch_source.cpp
+  data/indexed_source.cpp
   data/loader.cpp
+  data/samplers.cpp
   data/sources.cpp
+  data/stream_batch.cpp
+  data/stream_source.cpp
+  data/token_dataset.cpp
   data/upload.cpp
   device/device.cpp
   device/graph.cpp
@@ -147,3 +161,6 @@ target_precompile_headers(ddplaunch_runtime PRIVATE
   <fmt/ranges.h>)
 
 include(installed_targets.cmake)
+if(NOT DDPLAUNCH_BUILD_WHEEL)
+  add_subdirectory(readers)
+endif()

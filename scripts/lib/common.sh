@@ -114,6 +114,7 @@ configure() {
   if [[ $flavour != cuda && -z $preset ]]; then
     options+=(-DDDPLAUNCH_KIT_ENVIRONMENT="$(peer_of "$flavour")")
   fi
+  if [[ $flavour != wheel ]]; then options+=(-DDDPLAUNCH_WITH_WEBDATASET=ON -DDDPLAUNCH_WITH_ARROW=ON); fi
   if [[ -n $preset ]]; then options+=(--preset "$preset"); fi
   if [[ $flavour != cpu ]]; then
     # Without these, LibTorch's CMake package takes the system's toolkit.

@@ -90,14 +90,16 @@ ddplaunch_add_trainer(on_every_rank
   on_every_rank/precision_test.cpp
   on_every_rank/random_loops_test.cpp
   on_every_rank/recompute_test.cpp
+  on_every_rank/sampling_test.cpp
   on_every_rank/scatter_test.cpp
   on_every_rank/sequences_test.cpp
   on_every_rank/sharded_test.cpp
   on_every_rank/state_test.cpp
   on_every_rank/stored_shards_test.cpp
+  on_every_rank/streams_test.cpp
   on_every_rank/sync_batch_norm_test.cpp
   on_every_rank/weights_test.cpp)
-ddplaunch_batch_size(on_every_rank 14)
+ddplaunch_batch_size(on_every_rank 16)
 target_link_libraries(on_every_rank PRIVATE GTest::gmock)
 target_compile_definitions(on_every_rank PRIVATE DDPLAUNCH_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 
@@ -116,6 +118,9 @@ run_on_ranks(Gradients "shm;gloo" 1 2 3)
 run_on_ranks(Graphs "shm;gloo" 1 2 3)
 run_on_ranks(Models "shm;gloo" 1 2 3)
 run_on_ranks(Loader shm 1 2 3)
+run_on_ranks(Sampling shm 1 3)
+run_on_ranks(Streams shm 1 3)
+run_on_ranks(Streams gloo 2)
 run_on_ranks(Scatter shm 1 3)
 run_on_ranks(Context shm 1 3)
 run_on_ranks(Optimizers shm 1)
@@ -147,6 +152,7 @@ label_runs(quick Checkpoints.shm.1 Collectives.shm.2 Context.shm.3 Modes.shm.2 G
   Scatter.shm.3 Sequences.shm.3 Sharded.shm.3 SyncBatchNorm.shm.3 Weights.shm.1
   Batches.shm.3 Losses.shm.3 NonFinite.shm.3 RandomLoops.shm.3 Recompute.shm.3 State.shm.3
   Captured.shm.3 OnDevice.shm.3)
+label_runs(quick Sampling.shm.3 Streams.shm.3)
 # These lean on LibTorch's arithmetic and on its private interfaces, which differ by version.
 label_runs(libtorch Modes.shm.3 Modes.gloo.2 Gradients.shm.1 Gradients.shm.2 Gradients.shm.3
   Gradients.gloo.1 Gradients.gloo.2 Gradients.gloo.3 Optimizers.shm.1 Precision.gloo.2
@@ -167,6 +173,8 @@ foreach(suite Placement Checkpoints Collectives Context Gradients Graphs Loader 
     Modes Sharded SyncBatchNorm Batches Losses NonFinite RandomLoops Recompute State Captured OnDevice)
   run_on_simulated_devices(${suite} 0-2)
 endforeach()
+run_on_simulated_devices(Sampling 0-2)
+run_on_simulated_devices(Streams 0-2)
 run_on_simulated_devices(Spread 0,2)
 set_property(TEST Gradients.simulated.0-2 OnDevice.simulated.0-2 Weights.simulated.0-2
   APPEND PROPERTY LABELS libtorch)
@@ -217,6 +225,11 @@ endforeach()
 
 add_integration_test(PythonWeights.in_both_directions ${DDPLAUNCH_PEER_PYTHON} -B
   ${CMAKE_CURRENT_SOURCE_DIR}/python_weights_test.py ${PROJECT_BINARY_DIR})
+
+if(TARGET data_files)
+  add_integration_test(DataFiles.that_python_has_written ${DDPLAUNCH_PEER_PYTHON} -B
+    ${CMAKE_CURRENT_SOURCE_DIR}/data_files_test.py ${PROJECT_BINARY_DIR})
+endif()
 
 foreach(place OnATerminal InALog InFiles)
   add_integration_test(Watching.${place} ${DDPLAUNCH_VIEWERS_PYTHON} -B

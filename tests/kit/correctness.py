@@ -31,6 +31,8 @@ RANK_SUITES = (
     "Models",
     "Optimizers",
     "Loader",
+    "Sampling",
+    "Streams",
     "Scatter",
     "SyncBatchNorm",
     "Sharded",

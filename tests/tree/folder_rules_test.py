@@ -34,6 +34,7 @@ WORKER = [
     "checkpoint",
     "weights",
     "compiled",
+    "readers",
     "runtime",
     "check",
 ]

@@ -6,6 +6,7 @@ add_executable(unit_tests
   control_test.cpp
   cores_test.cpp
   environment_test.cpp
+  epoch_order_test.cpp
   lines_test.cpp
   manifest_test.cpp
   messages_test.cpp
@@ -18,8 +19,10 @@ add_executable(unit_tests
   schedulers_test.cpp
   shm_threads_test.cpp
   stragglers_test.cpp
+  stream_pass_test.cpp
   summary_test.cpp
   supervisor_test.cpp
+  token_file_test.cpp
   torchrun_flags_test.cpp
   units_test.cpp
   weight_formats_test.cpp)
@@ -27,7 +30,7 @@ target_link_libraries(unit_tests PRIVATE ddplaunch_launcher_parts ddplaunch_plai
 gtest_discover_tests(unit_tests DISCOVERY_MODE PRE_TEST PROPERTIES LABELS unit TIMEOUT 60)
 
 add_executable(runtime_tests with_libtorch/host_allocator_test.cpp with_libtorch/joined_shards_test.cpp
-  with_libtorch/objects_test.cpp)
+  with_libtorch/objects_test.cpp with_libtorch/samplers_test.cpp)
 target_link_libraries(runtime_tests PRIVATE ddplaunch_runtime GTest::gmock_main)
 # CUDA's libraries take longer than the default 5 seconds to come from a cold disk.
 gtest_discover_tests(runtime_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 120

@@ -14,10 +14,9 @@ using Samples = std::vector<std::size_t>;
 std::vector<Samples> slices_of(const Batching& batching, std::int64_t epoch, int rank,
                                int world_size, std::size_t skipped = 0) {
   std::vector<Samples> slices;
-  BatchSampler sampler(batching, epoch, skipped, rank, world_size);
-  while (const auto batch = sampler.next()) {
-    slices.emplace_back(batch->own.begin(), batch->own.end());
-  }
+  EpochOrder order(batching, epoch);
+  BatchSampler sampler(order, skipped, rank, world_size);
+  while (const auto batch = sampler.next()) slices.push_back(batch->own);
   return slices;
 }
 
@@ -27,7 +26,8 @@ TEST(BatchSampler, GivesEachSampleOnceAndTheSameStepsAtAnyWorldSize) {
     const Batching batching{.samples = 1 + random() % 70,
                             .global_batch_size = 1 + random() % 20,
                             .drop_last = false,
-                            .shuffle_seed = random()};
+                            .shuffle = true,
+                            .seed = random()};
     const int world_size = 1 + static_cast<int>(random() % 9);
     std::vector<std::vector<Samples>> ranks;
     ranks.reserve(world_size);
@@ -35,7 +35,7 @@ TEST(BatchSampler, GivesEachSampleOnceAndTheSameStepsAtAnyWorldSize) {
       ranks.push_back(slices_of(batching, trial, rank, world_size));
     }
     const std::vector<Samples> alone = slices_of(batching, trial, 0, 1);
-    ASSERT_EQ(alone.size(), batching.steps_per_epoch());
+    ASSERT_EQ(alone.size(), count_steps(batching, trial));
     ASSERT_EQ(slices_of(batching, trial, 0, 1, alone[0].size()),
               std::vector(alone.begin() + 1, alone.end()));
     Samples seen;
@@ -58,9 +58,7 @@ TEST(BatchSampler, GivesEachSampleOnceAndTheSameStepsAtAnyWorldSize) {
 
 TEST(BatchSampler, DropsOnlyAShortLastBatch) {
   const auto steps = [](std::size_t samples, bool drop_last) {
-    return Batching{
-        .samples = samples, .global_batch_size = 4, .drop_last = drop_last, .shuffle_seed = {}}
-        .steps_per_epoch();
+    return count_steps({.samples = samples, .global_batch_size = 4, .drop_last = drop_last}, 0);
   };
   EXPECT_EQ(steps(9, false), 3U);
   EXPECT_EQ(steps(9, true), 2U);
@@ -70,7 +68,7 @@ TEST(BatchSampler, DropsOnlyAShortLastBatch) {
 TEST(BatchSampler, ChangesWithTheEpochAndTheSeedAndNotWithTheirSum) {
   const auto order = [](std::uint64_t seed, std::int64_t epoch) {
     const Batching batching{
-        .samples = 30, .global_batch_size = 30, .drop_last = false, .shuffle_seed = seed};
+        .samples = 30, .global_batch_size = 30, .drop_last = false, .shuffle = true, .seed = seed};
     return slices_of(batching, epoch, 0, 1);
   };
   EXPECT_EQ(order(1, 0), order(1, 0));
@@ -82,10 +80,12 @@ TEST(BatchSampler, ChangesWithTheEpochAndTheSeedAndNotWithTheirSum) {
 TEST(BatchSampler, WithDummyBatchesNoSliceIsShortAndEachSampleCountsOnce) {
   for (const auto& [batch_size, least] : {std::pair(9U, 2U), std::pair(5U, 1U)}) {
     for (std::size_t samples = 2; samples <= batch_size; ++samples) {
-      const Batching batching{samples, batch_size, false, std::nullopt, /*dummy_batches=*/true};
+      const Batching batching{
+          .samples = samples, .global_batch_size = batch_size, .dummy_batches = true};
+      EpochOrder order(batching, 0);
       Samples counted;
       for (int rank = 0; rank < 4; ++rank) {
-        BatchSampler sampler(batching, 0, 0, rank, 4);
+        BatchSampler sampler(order, 0, rank, 4);
         const BatchIndices batch = sampler.next().value_or(BatchIndices());
         EXPECT_GE(batch.own.size(), least);
         if (!batch.is_dummy) std::ranges::copy(batch.own, std::back_inserter(counted));

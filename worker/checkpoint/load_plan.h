@@ -51,8 +51,11 @@ class LoadPlan {
     const auto* found = claim(key, c10::CppTypeToScalarType<Number>::value, at::IntArrayRef());
     return found != nullptr ? std::optional(found->read().template item<Number>()) : std::nullopt;
   }
-  // A row of bytes, of any length. Null after a problem.
-  const StoredTensor* bytes(const std::string& key) { return claim(key, at::kByte, std::nullopt); }
+  // A row of any length. Null after a problem.
+  const StoredTensor* row(const std::string& key, at::ScalarType dtype) {
+    return claim(key, dtype, std::nullopt);
+  }
+  const StoredTensor* bytes(const std::string& key) { return row(key, at::kByte); }
 
   void then(std::function<void()> action) { actions_.push_back(std::move(action)); }
   void add_problem(std::string problem) { problems_.push_back(std::move(problem)); }

@@ -1,56 +1,44 @@
 #pragma once
 
 #include <cstddef>
-#include <cstdint>
 #include <optional>
-#include <span>
 #include <vector>
 
+#include "worker/data/epoch_order.h"
+
 namespace ddplaunch {
-
-// How a dataset is cut into global batches.
-struct Batching {
-  std::size_t samples = 0;
-  std::size_t global_batch_size = 1;
-  bool drop_last = false;
-  std::optional<std::uint64_t> shuffle_seed;
-  bool dummy_batches = false;
-
-  // The steps that remain in an epoch after its first `skipped` samples.
-  std::size_t steps_per_epoch(std::size_t skipped = 0) const;
-};
 
 // Where a rank's slice of a batch starts. Slices differ by at most one sample, and lower ranks get
 // the larger ones.
 std::size_t slice_start(std::size_t batch_size, int rank, int world_size);
 
+// BatchNorm needs two samples. A model whose full batches give it one sample does not need two.
+std::size_t dummy_batch_size(std::size_t global_batch_size, int world_size);
+
 // One step's batch, before it is read.
 struct BatchIndices {
-  std::span<const std::size_t> own;  // This rank's slice.
-  std::size_t global_size;
-  std::size_t samples_done;  // In the epoch, this batch included. A checkpoint resumes there.
-  double epoch_done;         // The same, from 0 to 1.
-  bool is_dummy = false;     // `own` repeats samples of rank 0's.
+  std::vector<std::size_t> own;  // This rank's slice.
+  std::size_t own_position = 0;  // Of the slice's first sample, in the epoch.
+  std::size_t global_size = 0;
+  std::size_t samples_done = 0;  // In the epoch, this batch included. A checkpoint resumes there.
+  double epoch_done = 0;         // The same, from 0 to 1.
+  bool is_dummy = false;         // `own` repeats samples of rank 0's.
 };
 
-// Goes through the batches of one epoch, starting after the first `skipped` samples. The global
-// batches do not depend on the world size, the platform or any generator that the trainer uses.
+// Goes through a rank's slices of one epoch, starting after the first `skipped` samples.
 class BatchSampler {
  public:
-  BatchSampler(const Batching& batching, std::int64_t epoch, std::size_t skipped, int rank,
-               int world_size);
+  BatchSampler(EpochOrder& order, std::size_t skipped, int rank, int world_size)
+      : order_(order), done_(skipped), rank_(rank), world_size_(world_size) {}
 
-  // Nothing at the end of the epoch. The result is valid while the sampler lives.
+  // Nothing at the end of the epoch.
   std::optional<BatchIndices> next();
 
  private:
-  std::vector<std::size_t> order_;
-  std::size_t global_batch_size_;
+  EpochOrder& order_;
   std::size_t done_;
-  std::size_t end_;
   int rank_;
   int world_size_;
-  bool dummy_batches_;
 };
 
 }  // namespace ddplaunch

@@ -1,7 +1,7 @@
-// The parts of the loader's sources that are no templates.
+// The parts of reading and collating samples that are no templates.
 
 #include <ATen/ATen.h>
-#include <ddplaunch/detail/dataset_source.h>
+#include <ddplaunch/detail/batch.h>
 #include <fmt/ranges.h>
 
 #include <atomic>
@@ -9,11 +9,11 @@
 #include "common/error.h"
 #include "common/log.h"
 #include "worker/compat/operator_modes.h"
-#include "worker/data/loader.h"
+#include "worker/data/indexed_source.h"
 
 namespace ddplaunch {
 
-detail::BatchSource tensor_source(const at::Tensor& data, const at::Tensor& targets) {
+detail::IndexedDataset tensor_dataset(const at::Tensor& data, const at::Tensor& targets) {
   if (!data.defined() || !targets.defined() || data.dim() == 0 || targets.dim() == 0 ||
       data.size(0) != targets.size(0)) {
     throw Error(
@@ -21,7 +21,9 @@ detail::BatchSource tensor_source(const at::Tensor& data, const at::Tensor& targ
         "dimension 0.",
         data.sizes().vec(), targets.sizes().vec());
   }
-  const auto fetch = [data, targets](c10::ArrayRef<std::size_t> samples, detail::Placer& placer) {
+  const auto fetch = [data, targets](c10::ArrayRef<std::size_t> samples,
+                                     c10::ArrayRef<std::uint64_t> /*seeds*/,
+                                     detail::Placer& placer) {
     const at::Tensor rows = at::tensor(std::vector<std::int64_t>(samples.begin(), samples.end()));
     const auto take = [&](const at::Tensor& all) {
       return all.index_select(0, rows.to(all.device()));
@@ -62,8 +64,8 @@ at::Tensor detail::without_the_sample(const at::Tensor& once, const at::Tensor& 
   return empty.is_same(once) ? cut(once, 0) : empty;
 }
 
-void detail::without_drawing(const std::function<void()>& work) {
-  const OwnGenerators unused_afterwards(0);
+void detail::with_generator(std::uint64_t seed, c10::function_ref<void()> work) {
+  const OwnGenerators generators(seed);
   work();
 }
 

@@ -9,7 +9,9 @@
 #include "worker/autograd/recomputation.h"
 #include "worker/capture/recording.h"
 #include "worker/comm/collectives.h"
+#include "worker/data/indexed_source.h"
 #include "worker/data/loader.h"
+#include "worker/data/stream_source.h"
 #include "worker/device/device.h"
 #include "worker/optim/step.h"
 #include "worker/parallel/clip.h"
@@ -83,6 +85,20 @@ void log_each_step(Metrics& metrics, std::string_view name, Value value,
        own_weight = weight != nullptr ? std::optional(*weight) : std::nullopt] {
         log_value(metrics, own_name, value, own_weight ? &*own_weight : nullptr);
       });
+}
+
+std::uint64_t seed_for(const detail::Runtime& all, const LoaderOptions& options) {
+  return options.seed.value_or(all.random.last_seed());
+}
+
+std::unique_ptr<LoaderPipeline> new_pipeline(detail::Runtime& all, const LoaderOptions& options,
+                                             std::unique_ptr<BatchSource> source) {
+  refuse_call_in_captured_step("loader");
+  const std::uint64_t seed_of_loader =
+      derive_seed(static_cast<std::uint64_t>(all.controller.steps()), all.loaders_in_this_step++);
+  return std::make_unique<LoaderPipeline>(all.world, all.uploads, all.timer, all.throughput,
+                                          all.slices, std::move(source), options.workers,
+                                          seed_of_loader);
 }
 
 }  // namespace
@@ -222,18 +238,28 @@ std::shared_ptr<detail::StepGraph> Context::new_step_graph() {
 
 Loader<torch::data::Example<>> Context::loader(const torch::Tensor& data,
                                                const torch::Tensor& targets,
-                                               const LoaderOptions& options) {
-  return Loader<torch::data::Example<>>(open_stream(tensor_source(data, targets), options));
+                                               const LoaderOptions& options,
+                                               const SamplingOptions& sampling) {
+  return Loader<torch::data::Example<>>(
+      open_loader(tensor_dataset(data, targets), options, sampling));
 }
 
-std::unique_ptr<detail::BatchStream> Context::open_stream(const detail::BatchSource& source,
-                                                          const LoaderOptions& options) {
+std::unique_ptr<detail::BatchStream> Context::open_loader(const detail::IndexedDataset& dataset,
+                                                          const LoaderOptions& options,
+                                                          const SamplingOptions& sampling) {
   detail::Runtime& all = runtime();
-  const LoaderPipeline::Seeds seeds{
-      .of_shuffle = all.random.last_seed(),
-      .of_loader = derive_seed(static_cast<std::uint64_t>(steps()), all.loaders_in_this_step++)};
-  return std::make_unique<LoaderPipeline>(all.world, all.uploads, all.timer, all.throughput,
-                                          all.slices, source, options, seeds);
+  return new_pipeline(all, options,
+                      std::make_unique<IndexedSource>(all.group, dataset, options, sampling,
+                                                      seed_for(all, options)));
+}
+
+std::unique_ptr<detail::BatchStream> Context::open_loader(detail::StreamDataset dataset,
+                                                          const LoaderOptions& options,
+                                                          const StreamOptions& streaming) {
+  detail::Runtime& all = runtime();
+  return new_pipeline(all, options,
+                      std::make_unique<StreamSource>(all.world, std::move(dataset), options,
+                                                     streaming, seed_for(all, options)));
 }
 
 void Context::scatter_parts(std::int64_t dim, const std::function<void(detail::Placer&)>& visit) {

@@ -4,11 +4,14 @@
 #include <ATen/core/Tensor.h>
 #include <ddplaunch/captured_step.h>
 #include <ddplaunch/checkpoints.h>
-#include <ddplaunch/detail/dataset_source.h>
 #include <ddplaunch/detail/export.h>
+#include <ddplaunch/detail/indexed_dataset.h>
+#include <ddplaunch/detail/stream_dataset.h>
 #include <ddplaunch/loader.h>
 #include <ddplaunch/options.h>
 #include <ddplaunch/precision.h>
+#include <ddplaunch/sampling.h>
+#include <ddplaunch/stream.h>
 #include <torch/data/example.h>
 #include <torch/nn/module.h>
 #include <torch/nn/pimpl.h>
@@ -120,13 +123,31 @@ class DDPLAUNCH_API Context {
   // Collective, to check that the ranks agree on the size and the options. Takes any LibTorch
   // dataset with random access, and stacks samples that it has not collated itself.
   template <class Dataset>
-  Loader<detail::BatchOf<Dataset>> loader(Dataset dataset, const LoaderOptions& options) {
+  Loader<detail::BatchOf<Dataset>> loader(Dataset dataset, const LoaderOptions& options,
+                                          const SamplingOptions& sampling = {}) {
     return Loader<detail::BatchOf<Dataset>>(
-        open_stream(detail::dataset_source(std::move(dataset)), options));
+        open_loader(detail::indexed_dataset(std::move(dataset)), options, sampling));
   }
   // The same, for samples along dimension 0 of two tensors.
   Loader<torch::data::Example<>> loader(const torch::Tensor& data, const torch::Tensor& targets,
-                                        const LoaderOptions& options);
+                                        const LoaderOptions& options,
+                                        const SamplingOptions& sampling = {});
+  // The same, for shards that are read in order.
+  template <class Sample>
+  Loader<detail::BatchOfSamples<Sample>> loader(const ShardStream<Sample>& stream,
+                                                const LoaderOptions& options,
+                                                const StreamOptions& streaming = {}) {
+    return Loader<detail::BatchOfSamples<Sample>>(
+        open_loader(detail::stream_dataset(stream.collate(&detail::stack_or_list<Sample>),
+                                           /*has_own_collate=*/false),
+                    options, streaming));
+  }
+  template <class Sample, class Batch>
+  Loader<Batch> loader(detail::CollatedStream<Sample, Batch> stream, const LoaderOptions& options,
+                       const StreamOptions& streaming = {}) {
+    return Loader<Batch>(open_loader(
+        detail::stream_dataset(std::move(stream), /*has_own_collate=*/true), options, streaming));
+  }
 
   // This rank's slice along `dim` of a global batch that every rank has, on device(). Only the
   // slice is copied. Takes tensors, Examples, and tuples, vectors and maps of them. Local.
@@ -161,8 +182,12 @@ class DDPLAUNCH_API Context {
 
   std::shared_ptr<detail::StepGraph> new_step_graph();
   std::int64_t sum_integers(std::int64_t value);
-  std::unique_ptr<detail::BatchStream> open_stream(const detail::BatchSource& source,
-                                                   const LoaderOptions& options);
+  std::unique_ptr<detail::BatchStream> open_loader(const detail::IndexedDataset& dataset,
+                                                   const LoaderOptions& options,
+                                                   const SamplingOptions& sampling);
+  std::unique_ptr<detail::BatchStream> open_loader(detail::StreamDataset dataset,
+                                                   const LoaderOptions& options,
+                                                   const StreamOptions& streaming);
   void scatter_parts(std::int64_t dim, const std::function<void(detail::Placer&)>& visit);
   detail::Runtime& runtime() const;
 

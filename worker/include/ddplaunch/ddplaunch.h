@@ -7,6 +7,7 @@
 #include <ddplaunch/checkpoints.h>
 #include <ddplaunch/compiled_module.h>
 #include <ddplaunch/context.h>
+#include <ddplaunch/datasets.h>
 #include <ddplaunch/failure.h>
 #include <ddplaunch/loader.h>
 #include <ddplaunch/main.h>
@@ -14,7 +15,9 @@
 #include <ddplaunch/options.h>
 #include <ddplaunch/precision.h>
 #include <ddplaunch/recompute.h>
+#include <ddplaunch/sampling.h>
 #include <ddplaunch/sharded.h>
+#include <ddplaunch/stream.h>
 #include <ddplaunch/sync_batch_norm.h>
 #include <ddplaunch/version.h>
 #include <ddplaunch/weights.h>

@@ -8,6 +8,13 @@
 #include <utility>
 
 namespace ddplaunch {
+
+// What StreamOptions::skip_damaged has left out, over all ranks and since the run's first step.
+struct Skipped {
+  std::int64_t shards = 0;  // Each counts once, however often it is read.
+  std::int64_t samples = 0;
+};
+
 namespace detail {
 
 struct Trackable;
@@ -76,17 +83,21 @@ class EpochRange {
 
 // This rank's slices of a dataset's global batches, on its device. Made by Context::loader.
 // Each step has the same samples at any world size, and each sample comes once in an epoch. All
-// ranks take the same number of steps, so a last slice may be empty or a dummy. Iterating is local.
+// ranks take the same number of steps, so a last slice may be empty or a dummy. Iterating is local,
+// except that a pass with a sampler starts with a collective, and each batch of a ShardStream is
+// one.
 template <class Batch>
 class Loader {
  public:
   explicit Loader(std::unique_ptr<detail::BatchStream> stream) : stream_(std::move(stream)) {}
 
-  // Steps in an epoch.
+  // Steps in an epoch. Throws for a ShardStream whose lengths are unknown.
   std::int64_t size() const { return stream_->steps_per_epoch(); }
 
   // The samples in this rank's slice of the current batch. It is 0 for a dummy batch.
   std::int64_t slice_size() const { return stream_->slice_size(); }
+
+  Skipped skipped() const { return stream_->skipped(); }
 
   // The epochs that remain until there have been `total`, numbered from 0.
   detail::EpochRange epochs(std::int64_t total) & { return {*stream_, total}; }

@@ -1,12 +1,15 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <c10/util/FunctionRef.h>
 #include <ddplaunch/detail/batch_stream.h>
 #include <ddplaunch/detail/export.h>
 #include <torch/data/example.h>
 
 #include <concepts>
 #include <cstddef>
+#include <cstdint>
+#include <exception>
 #include <string>
 #include <tuple>
 #include <type_traits>
@@ -117,6 +120,34 @@ void remove_the_sample(T& once, const T& twice) {
     }
   } else if constexpr (std::is_arithmetic_v<T>) {
     if (twice - once == once) once = {};
+  }
+}
+
+// Runs `work`, whose random numbers come from a new generator and have no effect on the trainer's.
+DDPLAUNCH_API void with_generator(std::uint64_t seed, c10::function_ref<void()> work);
+DDPLAUNCH_API void warn_of_no_empty_batch(const char* reason);
+
+// A batch of no samples. copies(n) makes a batch that has one sample n times.
+template <class Batch, bool kIsList, class Copies>
+Batch empty_batch(const Copies& copies, [[maybe_unused]] bool has_own_collate) {
+  if constexpr (SelfMoving<Batch> || kIsList) {
+    return copies(0);
+  } else {
+    if constexpr (has_own_type<Batch>()) {
+      try {
+        return copies(0);
+      } catch (const std::exception& error) {
+        warn_of_no_empty_batch(error.what());
+      }
+    }
+    // Nothing can be stacked from no samples, so the shapes come from one sample.
+    Batch batch = copies(1);
+    if (has_own_collate) {
+      with_generator(0, [&] { remove_the_sample(batch, copies(2)); });
+    } else {
+      remove_the_sample(batch, batch);  // We have stacked it, along dimension 0.
+    }
+    return batch;
   }
 }
 

@@ -2,12 +2,17 @@
 
 #include <ATen/core/Tensor.h>
 #include <c10/util/ArrayRef.h>
+#include <ddplaunch/detail/shards.h>
 
 #include <cstddef>
 #include <cstdint>
 #include <functional>
 #include <memory>
 #include <optional>
+
+namespace ddplaunch {
+struct Skipped;
+}  // namespace ddplaunch
 
 namespace ddplaunch::detail {
 
@@ -32,13 +37,24 @@ class Placer {
   virtual void place_on_arrival(std::function<void(c10::Device)> move) = 0;
 };
 
-// Reads these samples, perhaps none, and gives their batch to the placer.
-using Fetch = std::function<AnyBatch(c10::ArrayRef<std::size_t> samples, Placer& placer)>;
+// Reads these samples, perhaps none, and gives their batch to the placer. `seeds` is empty, or has
+// one for each sample's generator.
+using Fetch = std::function<AnyBatch(c10::ArrayRef<std::size_t> samples,
+                                     c10::ArrayRef<std::uint64_t> seeds, Placer& placer)>;
 
-struct BatchSource {
+struct IndexedDataset {
   std::function<std::optional<std::size_t>()> samples;  // Called only while no thread reads.
   // Called once for each thread that will read, counting from 0.
   std::function<Fetch(int reader)> open;
+  bool takes_seeds = true;
+  std::uint64_t content_digest = 0;  // 0 if the dataset has none.
+};
+
+struct StreamDataset {
+  Shards shards;
+  // Both take decoded samples. An empty batch takes its shapes from `any`.
+  std::function<AnyBatch(c10::ArrayRef<AnySample> samples, Placer& placer)> make_batch;
+  std::function<AnyBatch(const AnySample& any, Placer& placer)> make_empty_batch;
 };
 
 // The part of a Loader that does not depend on the batch's type.
@@ -48,6 +64,7 @@ class BatchStream {
 
   virtual std::int64_t steps_per_epoch() const = 0;
   virtual std::int64_t slice_size() = 0;
+  virtual Skipped skipped() const = 0;
 
   // The first epoch that has not been started.
   virtual std::int64_t next_epoch() const = 0;
