@@ -11,6 +11,7 @@ from checkpoints import measure_checkpoints
 from contenders import WORKLOADS, Contenders, alternate
 from exported import measure_exported
 from launchers import measure_launchers
+from loaders import measure_loader
 from nodes import measure_nodes
 from scaling import measure_all_reduce, measure_busy_host, measure_crowding, measure_size
 from steps import measure_steps
@@ -32,16 +33,6 @@ def measure_start(contenders: Contenders, rounds: int) -> None:
     print(
         f"\nStart, one step and exit: {ours:.2f} s against {peer:.2f} s, {peer / ours:.1f}x. "
         f"Goal: {contenders.verdict(START_GOAL, peer / ours)}."
-    )
-
-
-def measure_loader(contenders: Contenders, _rounds: int) -> None:
-    small, large = 1_000_000, 10_000_000
-    low, high = (contenders.ours("loader", "--samples", str(n)).peak_mib for n in (small, large))
-    per_sample = (high - low) * 2**20 / (large - small)
-    print(
-        f"\nThe loader peaks at {low:.0f} MiB with {small:,} samples and {high:.0f} MiB with "
-        f"{large:,}: {per_sample:.1f} bytes a sample, where the index takes 8."
     )
 
 

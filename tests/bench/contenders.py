@@ -75,7 +75,12 @@ class Contenders:
             rig = self.build_dir / "tests/rig"
             command = [str(rig / "ddplaunch"), *self.workload(*arguments, device="cuda")[1:]]
             variables = {"RIG_DEVICES": "libsim_devices.so", "LD_LIBRARY_PATH": str(rig)}
-        return dict(json.loads(self._time(command, variables)[0].splitlines()[-1]))
+        return self.figures_of(command, variables)
+
+    def figures_of(
+        self, command: list[str], variables: dict[str, str] | None = None
+    ) -> dict[str, float]:
+        return dict(json.loads(self._time(command, variables or {})[0].splitlines()[-1]))
 
     def check(self) -> float:
         """Returns the seconds that ddplaunch check takes."""

@@ -56,6 +56,7 @@ class Trainer {
     }
   }
 
+  std::vector<torch::data::Example<>>& batches() { return batches_; }
   int usual_steps() const { return workload_.steps; }
   std::int64_t items() const { return std::ssize(batches_) * batches_[0].target.numel(); }
 
@@ -142,6 +143,29 @@ StepResult time_steps(ddplaunch::Context& ctx, const StepOptions& options) {
     for (const torch::Tensor& loss : on_device) losses.push_back(loss.item<double>());
   }
   return {median_after_warm_up(step_ms), ctx.world_size() * trainer.items(), losses};
+}
+
+void time_wait_for_data(ddplaunch::Context& ctx, const StepOptions& options,
+                        const std::string& tokens) {
+  Trainer trainer(ctx, options);
+  const auto shape = trainer.batches()[0].data.sizes().vec();
+  auto loader = ctx.loader(ddplaunch::TokenDataset({tokens}, shape[1]),
+                           {.global_batch_size = shape[0] * ctx.world_size(), .shuffle = true});
+  auto next = loader.begin();
+  double data_ms = 0;
+  const double all_ms = milliseconds_for([&] {
+    for (int step = 0; step < trainer.usual_steps(); ++step) {
+      for (auto& batch : trainer.batches()) {
+        batch = {next->data, next->target.flatten()};
+        data_ms += milliseconds_for([&] { ++next; });
+      }
+      trainer.step();
+      await_device(ctx);  // Otherwise the loader would wait for the device.
+    }
+  });
+  const auto share = torch::tensor(data_ms / all_ms);
+  ctx.all_reduce(share, ddplaunch::Op::kMax);
+  if (ctx.is_main()) fmt::print("{{\"share_of_data\": {}}}\n", share.item<double>());
 }
 
 void count_step(ddplaunch::Context& ctx, const StepOptions& options) {

@@ -29,6 +29,10 @@ struct StepResult {
 };
 
 StepResult time_steps(ddplaunch::Context& ctx, const StepOptions& options);
+// Trains on a token file. Rank 0 prints the largest share of its time that a rank spends in the
+// loader.
+void time_wait_for_data(ddplaunch::Context& ctx, const StepOptions& options,
+                        const std::string& tokens);
 // For the stand-in for CUDA. Rank 0 prints what one step has asked of its device.
 void count_step(ddplaunch::Context& ctx, const StepOptions& options);
 // Collective. Adds the ranks' peak memory.

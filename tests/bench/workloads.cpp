@@ -17,25 +17,6 @@ namespace {
 
 namespace nn = torch::nn;
 
-// Samples that take no memory until they are read.
-struct Computed : torch::data::datasets::BatchDataset<Computed, torch::Tensor> {
-  explicit Computed(std::size_t count) : samples(count) {}
-  torch::Tensor get_batch(c10::ArrayRef<std::size_t> rows) override {
-    return torch::ones({std::ssize(rows), 64});
-  }
-  std::optional<std::size_t> size() const override { return samples; }
-
-  std::size_t samples;
-};
-
-void read_two_epochs(ddplaunch::Context& ctx, std::size_t samples) {
-  auto loader =
-      ctx.loader(Computed(samples), {.global_batch_size = 4096, .shuffle = true, .workers = 2});
-  for (int epoch = 0; epoch < 2; ++epoch) {
-    for ([[maybe_unused]] const auto& batch : loader) ctx.step();
-  }
-}
-
 // As peer_restart.py.
 [[noreturn]] void train_until_killed(ddplaunch::Context& ctx) {
   nn::Linear model(8, 8);
@@ -68,15 +49,15 @@ int time_all_reduce(ddplaunch::Context& ctx) {
 
 int train(ddplaunch::Context& ctx) {
   StepOptions steps;
-  std::size_t samples = 0;
+  std::string tokens;
   std::string directory;
   int megabytes = 100;
   bool counts = false;
   CLI::App app("Times a training step.", "workloads.so");
   app.add_option("workload", steps.workload)
       ->required()
-      ->check(CLI::IsMember({"mlp", "conv", "wide", "transformer", "gpt2", "resnet50", "loader",
-                             "restart", "save", "restore", "all_reduce"}));
+      ->check(CLI::IsMember({"mlp", "conv", "wide", "transformer", "gpt2", "resnet50", "restart",
+                             "save", "restore", "all_reduce"}));
   app.add_option("--mode", steps.mode, "floor is forward and backward alone")
       ->check(CLI::IsMember({"default", "split", "sharded", "graph", "floor"}));
   app.add_option("--model", steps.model, "The workload's model and loss, exported from Python");
@@ -86,7 +67,7 @@ int train(ddplaunch::Context& ctx) {
   app.add_option("--batch", steps.batch, "Samples in one rank's micro-batch")
       ->check(CLI::PositiveNumber);
   app.add_option("--steps", steps.count)->check(CLI::PositiveNumber);
-  app.add_option("--samples", samples, "For the loader");
+  app.add_option("--tokens", tokens, "Train gpt2 on this file, and time the wait for its batches");
   app.add_option("--directory", directory, "For checkpoints");
   app.add_option("--megabytes", megabytes, "Of the model to restore");
   app.add_flag("--count", counts,
@@ -99,9 +80,8 @@ int train(ddplaunch::Context& ctx) {
   if (name == "save") return time_saves(ctx, directory);
   if (name == "restore") return weigh_restore(ctx, directory, megabytes);
   if (name == "all_reduce") return time_all_reduce(ctx);
-  if (name == "loader") {
-    read_two_epochs(ctx, samples);
-    print_result(ctx, {});
+  if (!tokens.empty()) {
+    time_wait_for_data(ctx, steps, tokens);
   } else if (counts) {
     count_step(ctx, steps);
   } else {

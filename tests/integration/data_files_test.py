@@ -172,12 +172,13 @@ class DataFiles(unittest.TestCase):
         with tarfile.open(sound) as tar:
             fifth = tar.getmembers()[4].offset
         giant = tarfile.TarInfo("a.npy")
-        giant.size = 2**60
+        giant.size = 2**31
         problems = [
             (content[:fifth], f"at byte {fifth}, the file ends without the marker"),
             (content[:fifth] + b"?" + content[fifth + 1 :], f"at byte {fifth}, libarchive"),
             (giant.tobuf(tarfile.GNU_FORMAT) + content, "at byte 0, an entry claims"),
             (content[:fifth] + content[fifth // 2 :], r"at byte \d+, .* has a second"),
+            (content[:fifth] + bytes(1024) + content[fifth:], f"at byte {fifth}, zeros mark"),
             (b"", "at byte 0, "),
         ]
         self.assert_damage("tar", sound, problems)
@@ -194,10 +195,11 @@ class DataFiles(unittest.TestCase):
                 content[:last] + bytes([content[last] ^ 1]) + content[last + 1 :],
                 f"at byte {second.dictionary_page_offset}, .*checksum",
             ),
-            (content[:-9], f"at byte {len(content) - 9}, Arrow reports"),
-            (content[:-8] + b"\xff\xff\xff\x7fPAR1", r"at byte \d+, Arrow reports"),
-            (stream[:-8], f"at byte {len(stream) - 8}, the file ends without the marker"),
-            (stream[:-20], r"at byte \d+, Arrow reports"),
+            (content[:-9], f"at byte {len(content) - 9}, "),
+            (content[:-8] + b"\xff\xff\xff\x7fPAR1", r"at byte \d+, "),
+            (stream[:-8], f"at byte {len(stream) - 8}, the batches stop"),
+            (stream[:-8] + bytes(99), f"at byte {len(stream) - 8}, the batches stop"),
+            (stream[:-20], r"at byte \d+, "),
             (b"version https", "at byte 0, it starts neither"),
         ]
         self.assert_damage("arrow", sound, problems)

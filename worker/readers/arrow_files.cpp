@@ -23,15 +23,21 @@ constexpr std::int64_t kParquetBatchBytes = std::int64_t{256} << 10U;
 constexpr std::int64_t kMaxParquetBatchRows = 1024;
 constexpr std::int64_t kParquetReadBytes = std::int64_t{64} << 10U;
 
-void require_ok(const arrow::Status& status, std::int64_t offset) {
+struct ArrowOffset {
+  std::int64_t number = 0;
+  const char* unit = "byte";
+};
+
+void require_ok(const arrow::Status& status, ArrowOffset offset) {
   if (status.ok()) return;
-  const std::string text = fmt::format("at byte {}, Arrow reports: {}", offset, status.message());
+  const std::string text =
+      fmt::format("at {} {}, {}", offset.unit, offset.number, status.message());
   if (arrow::internal::ErrnoFromStatus(status) != 0) throw Error("{}", text);
   throw PermanentFailure(text);
 }
 
 template <class Value>
-Value value_of(arrow::Result<Value> result, std::int64_t offset) {
+Value value_of(arrow::Result<Value> result, ArrowOffset offset) {
   require_ok(result.status(), offset);
   return std::move(result).ValueUnsafe();
 }
@@ -57,7 +63,7 @@ class ParquetFile final : public ArrowFile {
  public:
   ParquetFile(const std::filesystem::path& path, std::int64_t file_bytes,
               const std::vector<std::string>& columns)
-      : offset_(file_bytes) {
+      : offset_{file_bytes} {
     parquet::ReaderProperties properties;
     properties.enable_buffered_stream();  // Otherwise it reads a whole row group at once.
     properties.set_buffer_size(kParquetReadBytes);
@@ -96,7 +102,7 @@ class ParquetFile final : public ArrowFile {
     }
     auto batch = value_of(batches_->Next(), offset_);
     if (!batch || batch->num_rows() > rows_left_) {
-      require_ok(arrow::Status::Invalid("a row group has not the rows that it claims"), offset_);
+      require_ok(arrow::Status::Invalid("a row group has other rows than it claims"), offset_);
     }
     rows_left_ -= batch->num_rows();
     return batch;
@@ -114,8 +120,8 @@ class ParquetFile final : public ArrowFile {
     rows_left_ = rows_in_group();
     if (!leaves_.empty()) {
       const auto chunk = group->ColumnChunk(leaves_.front());
-      offset_ = chunk->has_dictionary_page() ? chunk->dictionary_page_offset()
-                                             : chunk->data_page_offset();
+      offset_.number = chunk->has_dictionary_page() ? chunk->dictionary_page_offset()
+                                                    : chunk->data_page_offset();
     }
     const std::int64_t row_bytes = group->total_byte_size() / std::max<std::int64_t>(rows_left_, 1);
     reader_->set_batch_size(std::clamp<std::int64_t>(
@@ -123,7 +129,7 @@ class ParquetFile final : public ArrowFile {
     batches_ = value_of(reader_->GetRecordBatchReader({group_++}, leaves_), offset_);
   }
 
-  std::int64_t offset_;  // Of the row group, or at first of the footer's end.
+  ArrowOffset offset_;  // Of the row group, or at first of the footer's end.
   std::unique_ptr<parquet::arrow::FileReader> reader_;
   std::shared_ptr<parquet::FileMetaData> metadata_;
   std::vector<int> leaves_;
@@ -132,19 +138,23 @@ class ParquetFile final : public ArrowFile {
   std::unique_ptr<arrow::RecordBatchReader> batches_;
 };
 
-// Arrow's stream format. Its file format is the same, between a magic number and a footer. The file
-// is memory-mapped, so that passing over a batch reads only its header.
+// Arrow's stream format, or its file format, which has a footer. The file is memory-mapped, so that
+// passing over a batch reads only its header.
 class IpcFile final : public ArrowFile {
  public:
-  IpcFile(const std::filesystem::path& path, std::int64_t first_byte,
+  IpcFile(const std::filesystem::path& path, std::int64_t file_bytes, bool has_footer,
           const std::vector<std::string>& columns)
-      : file_(value_of(arrow::io::MemoryMappedFile::Open(path, arrow::io::FileMode::READ), 0)),
-        offset_(first_byte) {
+      : file_bytes_(file_bytes),
+        offset_{has_footer ? file_bytes : 0},
+        file_(value_of(arrow::io::MemoryMappedFile::Open(path, arrow::io::FileMode::READ), {})) {
     auto options = arrow::ipc::IpcReadOptions::Defaults();
     options.use_threads = false;
-    require_ok(file_->Seek(offset_), offset_);
-    reader_ = value_of(arrow::ipc::RecordBatchStreamReader::Open(file_, options), offset_);
-    fields_ = find_fields(*reader_->schema(), columns);
+    if (has_footer) {
+      indexed_ = value_of(arrow::ipc::RecordBatchFileReader::Open(file_, options), offset_);
+    } else {
+      stream_ = value_of(arrow::ipc::RecordBatchStreamReader::Open(file_, options), offset_);
+    }
+    fields_ = find_fields(*(has_footer ? indexed_->schema() : stream_->schema()), columns);
     read_upcoming();
   }
 
@@ -166,18 +176,34 @@ class IpcFile final : public ArrowFile {
 
  private:
   void read_upcoming() {
-    offset_ = value_of(file_->Tell(), offset_);
-    upcoming_ = value_of(reader_->Next(), offset_);
-    if (upcoming_) return require_ok(upcoming_->Validate(), offset_);
-    // Arrow also accepts a file that stops between two batches.
-    if (offset_ < value_of(file_->GetSize(), offset_)) return;
-    throw PermanentFailure(fmt::format(
-        "at byte {}, the file ends without the marker of a complete Arrow file", offset_));
+    upcoming_ = indexed_ ? read_indexed() : read_from_stream();
+    if (upcoming_) require_ok(upcoming_->Validate(), offset_);
   }
 
+  std::shared_ptr<arrow::RecordBatch> read_indexed() {
+    if (batches_read_ == indexed_->num_record_batches()) return nullptr;
+    offset_ = {batches_read_, "record batch"};  // Arrow does not tell its byte.
+    return value_of(indexed_->ReadRecordBatch(batches_read_++), offset_);
+  }
+
+  std::shared_ptr<arrow::RecordBatch> read_from_stream() {
+    offset_.number = value_of(file_->Tell(), offset_);
+    auto batch = value_of(stream_->Next(), offset_);
+    // Arrow also accepts a file that stops between two batches, or that has zeros in its middle.
+    if (!batch &&
+        (offset_.number == file_bytes_ || value_of(file_->Tell(), offset_) != file_bytes_)) {
+      require_ok(arrow::Status::Invalid("the batches stop, but this is not the file's end marker"),
+                 offset_);
+    }
+    return batch;
+  }
+
+  std::int64_t file_bytes_;
+  ArrowOffset offset_;  // Of the upcoming batch.
   std::shared_ptr<arrow::io::MemoryMappedFile> file_;
-  std::int64_t offset_;  // Of the upcoming batch.
-  std::shared_ptr<arrow::ipc::RecordBatchStreamReader> reader_;
+  std::shared_ptr<arrow::ipc::RecordBatchFileReader> indexed_;
+  int batches_read_ = 0;
+  std::shared_ptr<arrow::ipc::RecordBatchStreamReader> stream_;
   std::vector<int> fields_;
   std::shared_ptr<arrow::RecordBatch> upcoming_;
 };
@@ -189,8 +215,9 @@ std::unique_ptr<ArrowFile> ArrowFile::open(const std::filesystem::path& path,
   const DiskFile file = DiskFile::open(path);
   const std::string start = file.read_at(0, std::min<std::uint64_t>(file.size(), 6));
   if (start.starts_with("PAR1")) return std::make_unique<ParquetFile>(path, file.size(), columns);
-  if (start == "ARROW1") return std::make_unique<IpcFile>(path, /*first_byte=*/8, columns);
-  if (start.starts_with("\xff\xff\xff\xff")) return std::make_unique<IpcFile>(path, 0, columns);
+  if (start == "ARROW1" || start.starts_with("\xff\xff\xff\xff")) {
+    return std::make_unique<IpcFile>(path, file.size(), /*has_footer=*/start == "ARROW1", columns);
+  }
   throw PermanentFailure("at byte 0, it starts neither as a Parquet file nor as an Arrow file");
 }
 

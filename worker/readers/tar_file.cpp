@@ -3,12 +3,14 @@
 #include <archive_entry.h>
 
 #include <algorithm>
+#include <utility>
 
 namespace ddplaunch {
 namespace {
 
 constexpr std::int64_t kTarBlockBytes = 512;
 constexpr std::size_t kTarReadBytes = std::size_t{64} << 10U;
+constexpr std::uint64_t kMaxTarPaddingBytes = std::uint64_t{1} << 20U;
 // A compressed file can hold far more than its own size, and a sample must fit in memory.
 constexpr std::int64_t kMaxTarEntryBytes = std::int64_t{4} << 30U;
 
@@ -23,13 +25,28 @@ TarFile::TarFile(const std::filesystem::path& path) : path_(path), file_(DiskFil
   if (archive_read_open_fd(archive_.get(), file_.descriptor(), kTarReadBytes) != ARCHIVE_OK) {
     throw_library_error();
   }
+  is_compressed_ = archive_filter_count(archive_.get()) > 1;
 }
 
 PermanentFailure TarFile::damage(std::string_view problem) const {
-  const bool is_compressed = archive_filter_count(archive_.get()) > 1;
-  return PermanentFailure(fmt::format("at byte {}{}, {}",
-                                      archive_read_header_position(archive_.get()),
-                                      is_compressed ? " of the uncompressed data" : "", problem));
+  return PermanentFailure(fmt::format("at byte {}{}, {}", entry_offset_,
+                                      is_compressed_ ? " of the uncompressed data" : "", problem));
+}
+
+// libarchive also accepts a file that stops between two entries, or that has zeros in its middle.
+void TarFile::require_complete() const {
+  if (position() - entry_offset_ < kTarBlockBytes) {
+    throw damage("the file ends without the marker of a complete tar file");
+  }
+  if (is_compressed_) return;
+  const auto rest = file_.size() - static_cast<std::uint64_t>(position());
+  if (rest <= kMaxTarPaddingBytes &&
+      file_.read_at(position(), rest).find_first_not_of('\0') == std::string::npos) {
+    return;
+  }
+  throw damage(fmt::format(
+      "zeros mark the end, but {} more bytes follow. To join tar files, use tar --concatenate",
+      rest));
 }
 
 void TarFile::throw_library_error() const {
@@ -41,13 +58,15 @@ void TarFile::throw_library_error() const {
 
 std::optional<std::string> TarFile::next_name() {
   while (true) {
+    if (std::exchange(is_in_entry_, true) && archive_read_data_skip(archive_.get()) != ARCHIVE_OK) {
+      throw_library_error();
+    }
+    entry_offset_ = position();
     archive_entry* entry = nullptr;
     const int status = archive_read_next_header(archive_.get(), &entry);
     if (status == ARCHIVE_EOF) {
-      // libarchive also accepts a file that stops between two entries.
-      const std::int64_t end = archive_filter_bytes(archive_.get(), 0);
-      if (end - archive_read_header_position(archive_.get()) >= kTarBlockBytes) return std::nullopt;
-      throw damage("the file ends without the marker of a complete tar file");
+      require_complete();
+      return std::nullopt;
     }
     // It warns of a name that the locale cannot show, and then gives the name's bytes.
     if (status != ARCHIVE_OK && status != ARCHIVE_WARN) throw_library_error();
@@ -66,11 +85,8 @@ std::optional<std::string> TarFile::next_name() {
 
 std::string TarFile::read() {
   const auto file_bytes = static_cast<std::int64_t>(file_.size());
-  const bool is_compressed = archive_filter_count(archive_.get()) > 1;
   const std::int64_t limit =
-      is_compressed
-          ? kMaxTarEntryBytes
-          : std::min(kMaxTarEntryBytes, file_bytes - archive_filter_bytes(archive_.get(), 0));
+      is_compressed_ ? kMaxTarEntryBytes : std::min(kMaxTarEntryBytes, file_bytes - position());
   if (claimed_bytes_ < 0 || claimed_bytes_ > limit) {
     throw damage(
         fmt::format("an entry claims {} bytes, but at most {} can follow", claimed_bytes_, limit));

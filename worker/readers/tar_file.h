@@ -25,11 +25,16 @@ class TarFile {
   PermanentFailure damage(std::string_view problem) const;
 
  private:
+  std::int64_t position() const { return archive_filter_bytes(archive_.get(), 0); }
+  void require_complete() const;
   [[noreturn]] void throw_library_error() const;
 
   std::filesystem::path path_;
   DiskFile file_;
   std::unique_ptr<archive, int (*)(archive*)> archive_{archive_read_new(), archive_read_free};
+  bool is_compressed_ = false;
+  bool is_in_entry_ = false;
+  std::int64_t entry_offset_ = 0;
   std::int64_t claimed_bytes_ = 0;
 };
 
