@@ -238,6 +238,6 @@ endforeach()
 
 add_integration_test(Install.builds_and_runs_trainers
   ${PROJECT_SOURCE_DIR}/tests/packaging/moved_install_test.sh ${CMAKE_COMMAND} ${PROJECT_BINARY_DIR}
-  ${CMAKE_CXX_COMPILER})
+  ${CMAKE_CXX_COMPILER} $<TARGET_EXISTS:data_files>)
 # Long tests start first, so that no core is idle at the end.
 set_tests_properties(Install.builds_and_runs_trainers PROPERTIES COST 100)

@@ -44,3 +44,13 @@ try_own_libraries() (
   expect 0 "3 ranks, call 1" "$1/bin/ddplaunch" --nproc 3 --max-steps 1 build/train_program
   expect 1 $'after step 1: oh\n  stack:' "$1/bin/ddplaunch" --nproc 2 build/train_program oh
 )
+
+# Usage: try_readers PREFIX
+try_readers() (
+  cp -r "$here/readers" .
+  cd readers || exit
+  build_here -DCMAKE_PREFIX_PATH="$1"
+  tar --create --file shard.tar read.cpp
+  expect 0 "key read" build/train shard.tar
+  [[ $(ldd "$1/bin/ddplaunch" "$1/bin/ddplaunch-worker") != *@(libarrow|libarchive)* ]]
+)

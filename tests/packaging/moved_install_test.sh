@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Usage: moved_install_test.sh CMAKE BUILD_DIR COMPILER
+# Usage: moved_install_test.sh CMAKE BUILD_DIR COMPILER HAS_READERS
 # Installs a build, moves the installation, and builds and runs trainers against it.
 set -euo pipefail
 cmake=$1
@@ -13,3 +13,4 @@ mv "$scratch/first" "$prefix"
 
 try_new_project "$prefix"
 try_own_libraries "$prefix"
+if [[ $4 == 1 ]]; then try_readers "$prefix"; fi

@@ -1,8 +1,11 @@
 #pragma once
 
+#include <ddplaunch/arrow.h>
 #include <ddplaunch/ddplaunch.h>
+#include <ddplaunch/webdataset.h>
 #include <torch/torch.h>
 
+#include <fstream>
 #include <iostream>
 
 // What the manual's C++ takes for granted.

@@ -79,7 +79,9 @@ def public_names(header: str) -> set[str]:
     aliases = re.findall(r"(?:using |TORCH_MODULE\()(\w+)(?: =|\))", header)
     enumerators = re.findall(r"\bk[A-Z]\w*", header)
     fields = re.findall(r"(?m)^  (?!using )([\w:<>]+ \w+)(?: = .*|\{\})?;", header)
-    functions = re.findall(r"(?m)^(?:  )?(?!using )[\w\[][^(\n]*?\b([a-z]\w*\()", header)
+    functions = re.findall(
+        r"(?m)^(?:  )?(?!using |std::function)[\w\[][^(\n]*?\b([a-z]\w*\()", header
+    )
     return {*macros, *types, *aliases, *enumerators, *fields, *functions}
 
 
