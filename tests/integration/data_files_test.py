@@ -1,6 +1,7 @@
 """The loader reads what numpy, webdataset, pyarrow and datasets write. Takes the build folder."""
 
 import json
+import os
 import subprocess
 import sys
 import tarfile
@@ -16,13 +17,14 @@ import webdataset
 
 BUILD = Path(sys.argv.pop(1))
 SHARDS = [range(3), range(3, 40), range(40, 51)]
+MUTATIONS = int(os.environ.get("MUTATIONS", "200"))  # Of each format.
 datasets.disable_progress_bars()
 
 
 def launch(ranks, *arguments):
     launcher = [BUILD / "bin/ddplaunch", "--device", "cpu", "--nproc", ranks]
     words = [*launcher, BUILD / "tests/data_files.so", *arguments]
-    return subprocess.run(list(map(str, words)), capture_output=True, text=True, timeout=120)
+    return subprocess.run(list(map(str, words)), capture_output=True, errors="replace", timeout=120)
 
 
 def tensor(dtype, array):
@@ -203,6 +205,25 @@ class DataFiles(unittest.TestCase):
             (b"version https", "at byte 0, it starts neither"),
         ]
         self.assert_damage("arrow", sound, problems)
+
+    def test_random_damage_never_crashes_a_reader(self):
+        random, table = np.random.default_rng(0), table_of(range(9))
+        pq.write_table(table, self.folder / "p", row_group_size=4, compression="none")
+        sound = [
+            ("arrow", self.folder / "p"),
+            ("arrow", self.write_arrow("s", table, pa.ipc.new_stream)),
+            ("arrow", self.write_arrow("f", table, pa.ipc.new_file)),
+            ("tar", self.write_tar("t.tar", range(2))),
+        ]
+        for kind, source in sound:
+            files = [self.folder / f"{source.name}{number}" for number in range(MUTATIONS)]
+            for file in files:
+                content = np.fromfile(source, np.uint8)
+                content[random.integers(min(len(content), 8192), size=2)] = random.integers(256)
+                content.tofile(file)
+            # A changed length of a list is no damage, but would not stack with other samples.
+            summary = self.lines(1, kind, *files, "--skip-damaged", "--batch", 1)[0]
+            self.assertTrue(0 < summary["skipped"] < MUTATIONS, summary)
 
 
 if __name__ == "__main__":

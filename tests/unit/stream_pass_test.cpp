@@ -7,6 +7,7 @@
 #include <numeric>
 #include <random>
 
+#include "common/files.h"
 #include "tests/support/error_from.h"
 #include "tests/support/numbered_shards.h"
 #include "worker/data/permutation.h"
@@ -154,6 +155,18 @@ TEST(StreamPass, AShardThatIsNotAsLongAsPromisedIsAnError) {
                 }),
                 testing::HasSubstr(problem));
   }
+}
+
+TEST(StreamPass, AShardIsNotSkippedForWantOfFileDescriptors) {
+  const auto outcome = [](int number) {
+    try {
+      throw FileError("read", "a.tar", number);
+    } catch (const FileError&) {
+      return error_from([] { skip_or_throw("a.tar", /*skip_damaged=*/true); });
+    }
+  };
+  EXPECT_EQ(outcome(ENOENT), "(nothing was thrown)");
+  EXPECT_THAT(outcome(EMFILE), testing::HasSubstr("a.tar: Too many open files. Raise"));
 }
 
 TEST(StreamPass, AThreadWaitsForTheStepBeforeItsOwnUnlessCancelled) {

@@ -5,7 +5,7 @@
 #include <new>
 #include <utility>
 
-#include "common/error.h"
+#include "common/files.h"
 #include "worker/data/permutation.h"
 
 namespace ddplaunch {
@@ -31,12 +31,19 @@ std::string skip_or_throw(const std::string& place, bool skip_damaged) {
   } catch (const std::bad_alloc&) {
     throw;
   } catch (const std::exception& error) {
-    const std::string_view reason = error.what();  // LibTorch adds its stack as further lines.
-    const std::string_view line = reason.substr(0, reason.find('\n'));
+    const auto* file_error = dynamic_cast<const FileError*>(&error);
+    const int number = file_error != nullptr ? file_error->number : 0;
+    if (number == EMFILE || number == ENFILE || number == ENOMEM) {  // The shard may be sound.
+      throw Error(
+          "cannot read {}: {}. Raise the job's limits, or give the stream fewer partitions.", place,
+          std::generic_category().message(number));
+    }
+    std::string reason = number != 0 ? std::generic_category().message(number) : error.what();
+    reason = reason.substr(0, reason.find('\n'));  // LibTorch adds its stack as further lines.
     std::string text =
-        fmt::format("cannot read {}: {}{}", place, line, line.ends_with('.') ? "" : ".");
+        fmt::format("cannot read {}: {}{}", place, reason, reason.ends_with('.') ? "" : ".");
     if (skip_damaged) return text;
-    text += " Repair the shard, or give the loader {.skip_damaged = true}.";
+    text += " If the shard is damaged, repair it or give the loader {.skip_damaged = true}.";
     if (dynamic_cast<const PermanentFailure*>(&error) != nullptr) throw PermanentFailure(text);
     throw Error("{}", text);
   }

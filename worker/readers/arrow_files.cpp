@@ -30,10 +30,10 @@ struct ArrowOffset {
 
 void require_ok(const arrow::Status& status, ArrowOffset offset) {
   if (status.ok()) return;
-  const std::string text =
-      fmt::format("at {} {}, {}", offset.unit, offset.number, status.message());
-  if (arrow::internal::ErrnoFromStatus(status) != 0) throw Error("{}", text);
-  throw PermanentFailure(text);
+  if (const int number = arrow::internal::ErrnoFromStatus(status); number != 0) {
+    throw FileError("read", "the file", number);
+  }
+  throw PermanentFailure(fmt::format("at {} {}, {}", offset.unit, offset.number, status.message()));
 }
 
 template <class Value>

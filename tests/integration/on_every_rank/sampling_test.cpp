@@ -110,6 +110,30 @@ TEST(Sampling, TenBillionSamplesAreShuffledAndResumed) {
   EXPECT_EQ(resumed.size(), 2'500'000'000);
 }
 
+// Release 0.3 has saved the fixture after one step, and has then printed these first samples.
+TEST(Sampling, ARunOfRelease03KeepsItsOrderAlsoAfterAnotherSave) {
+  const auto all = torch::arange(1'100'000);
+  const SharedDir dir;
+  const auto first_samples = [&](const std::filesystem::path& from, bool saves) {
+    auto loader =
+        ctx().loader(all, all, {.global_batch_size = 366'666, .shuffle = true, .drop_last = true});
+    EXPECT_TRUE(ctx().checkpoints(from, {.read_only = true}).track("loader", loader).restore());
+    auto checkpoints = ctx().checkpoints(dir.path());
+    if (saves) checkpoints.track("loader", loader).save();
+    checkpoints.wait();
+    std::vector<std::int64_t> firsts;
+    for ([[maybe_unused]] const auto epoch : loader.epochs(2)) {
+      for (auto& batch : loader) {
+        firsts.push_back(ctx().all_gather(batch.data[0])[0].item<std::int64_t>());
+      }
+    }
+    return firsts;
+  };
+  const std::vector<std::int64_t> expected{1013567, 24965, 674815, 532243, 455744};
+  EXPECT_EQ(first_samples(source_file("tests/fixtures/loader-0.3"), true), expected);
+  EXPECT_EQ(first_samples(dir.path(), false), expected);
+}
+
 TEST(Sampling, ASamplerOfOnesOwnMayDrawFromLibTorch) {
   const auto some = [](const ddplaunch::Epoch& epoch) {
     const auto order = torch::randperm(static_cast<std::int64_t>(epoch.dataset_size));
