@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "worker/comm/process_group.h"
+#include "worker/model/parameter_registry.h"
 #include "worker/optim/step.h"
 
 namespace ddplaunch {
