@@ -14,6 +14,8 @@
 namespace ddplaunch {
 namespace {
 
+constexpr const char* kExportCall = "export_weights, which with Sharded blocks every rank calls";
+
 // Holds one tensor on the host at a time, and adds nothing to a device.
 class Export {
  public:
@@ -21,15 +23,15 @@ class Export {
     // A tied weight goes under each of its names, as load_state_dict asks for them all.
     for (const NamedTensor& own : tensors_of(module)) {
       const ShardSpec* shard = ParameterRegistry::active().fsdp_sharding_of(own.tensor);
+      if (shard != nullptr) group_ = &shard->group;
       for (const std::string& name : own.names) {
-        if (options.tied_once && name != own.name()) break;
-        tensors_[name] = own.tensor;
-        if (shard == nullptr) continue;
-        group_ = &shard->group;
-        shards_[name] =
-            std::exchange(tensors_[name], at::empty({}, own.tensor.dtype()).expand(shard->shape));
+        const std::optional<std::string> key = options.filter ? options.filter(name) : name;
+        if (!key) continue;
+        add(name, *key, own.tensor, shard);
+        if (options.tied_once) break;
       }
     }
+    if (options.filter) check_selection(module);
   }
 
   // If the ranks export together, only rank 0 runs `work`, and all ranks throw if it fails.
@@ -38,7 +40,7 @@ class Export {
       work();
       return;
     }
-    group_->checker().begin("export_weights, which with Sharded blocks every rank calls");
+    group_->checker().begin(kExportCall);
     fail_together(*group_, group_->rank() == 0 ? work : [] {});
   }
 
@@ -65,6 +67,44 @@ class Export {
   }
 
  private:
+  void add(const std::string& name, const std::string& key, const at::Tensor& tensor,
+           const ShardSpec* shard) {
+    if (key.empty() || key == "__metadata__") {
+      throw Error(kExitUsage,
+                  "export_weights' filter gives '{}' the key '{}', which safetensors cannot hold. "
+                  "To leave a tensor out, return std::nullopt.",
+                  name, key);
+    }
+    if (const auto [first, is_new] = names_.emplace(key, name); !is_new) {
+      throw Error(
+          kExitUsage,
+          "export_weights' filter gives both '{}' and '{}' the key '{}'. Give each its own.",
+          first->second, name, key);
+    }
+    tensors_[key] = shard == nullptr ? tensor : at::empty({}, tensor.dtype()).expand(shard->shape);
+    if (shard != nullptr) shards_[key] = tensor;
+  }
+
+  void check_selection(detail::ModuleRef module) const {
+    if (group_ != nullptr) {
+      std::vector<std::string> facts;
+      for (const auto& [key, name] : names_)
+        facts.push_back(fmt::format("'{}' as '{}'", name, key));
+      group_->checker().begin(kExportCall);
+      fail_together(*group_, [&] {
+        require_same_as_main(*group_, facts, "what export_weights' filter keeps",
+                             "Give every rank the same filter.");
+      });
+    }
+    if (!names_.empty()) return;
+    const std::vector<NamedTensor> all = tensors_of(module);
+    throw Error(kExitUsage,
+                "export_weights' filter keeps none of the module's {} tensors{}. Return a key for "
+                "each name that the file should have.",
+                all.size(), all.empty() ? "" : fmt::format(", such as '{}'", all[0].name()));
+  }
+
+  std::map<std::string, std::string> names_;   // All three are by the key in the file.
   std::map<std::string, at::Tensor> tensors_;  // For a shard, only the full dtype and shape.
   std::map<std::string, at::Tensor> shards_;
   const ProcessGroup* group_ = nullptr;

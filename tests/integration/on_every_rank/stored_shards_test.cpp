@@ -79,6 +79,43 @@ TEST(ModesInFilesThatFail, ShapesAreThoseOfTheWholeAndAllRanksFailTogether) {
       HasSubstr("Check the path"));
 }
 
+TEST(ModesInFilesThatFail, AFilterMustKeepSomethingAndGiveEachItsOwnKey) {
+  const SharedDir dir;
+  const ddplaunch::Sharded block(ctx(), torch::nn::Linear(5, 7));
+  const auto error_with = [&](const std::optional<std::string>& key) {
+    return error_from([&] {
+      ddplaunch::export_weights(block, dir.path() / "a.safetensors",
+                                {.filter = [&](const std::string& /*name*/) { return key; }});
+    });
+  };
+  EXPECT_THAT(error_with({}), HasSubstr("keeps none of the module's 2 tensors, such as 'weight'"));
+  EXPECT_THAT(error_with("same"), HasSubstr("both 'weight' and 'bias' the key 'same'"));
+  EXPECT_THAT(error_with(""), HasSubstr("return std::nullopt"));
+  EXPECT_TRUE(is_empty(dir.path()));
+  if (ctx().world_size() == 1) return;
+  const auto by_rank = [](const std::string& name) { return c10::str(name, ctx().rank()); };
+  EXPECT_THAT(error_from([&] {
+                ddplaunch::export_weights(block, dir.path() / "a.safetensors", {.filter = by_rank});
+              }),
+              HasSubstr("rank 1 has 'bias' as 'bias1' where rank 0 has 'bias' as 'bias0'"));
+}
+
+TEST(ModesInFilesWithTies, AWeightGoesOnceUnderTheFirstNameThatTheFilterKeeps) {
+  const SharedDir dir;
+  torch::nn::Module tied;
+  const auto weight = shared_randn({3});
+  for (const char* name : {"first", "second", "third"}) tied.register_parameter(name, weight);
+  const auto filter = [](const std::string& name) {
+    return name == "first" ? std::nullopt : std::optional(name);
+  };
+  const auto file = dir.path() / "a.safetensors";
+  ddplaunch::export_weights(tied, file, {.tied_once = true, .filter = filter});
+  torch::nn::Module second;
+  second.register_parameter("second", torch::zeros({3}));
+  ddplaunch::load_weights(second, file);
+  EXPECT_TRUE(near(second.parameters()[0], weight, 0));
+}
+
 TEST(ModesInFilesThatFail, StateFromBeforeTheSplitIsRefused) {
   Mlp net;
   ddplaunch::AdamW optimizer(net.parameters());
