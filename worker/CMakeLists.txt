@@ -97,6 +97,7 @@ add_library(ddplaunch_runtime OBJECT
   optim/elementwise.cpp
   optim/sgd.cpp
   optim/step.cpp
+  optim/warmup_lr.cpp
   optim/zero.cpp
   parallel/backward.cpp
   parallel/buffer_sync.cpp

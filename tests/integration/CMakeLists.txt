@@ -96,6 +96,8 @@ ddplaunch_add_trainer(on_every_rank
   on_every_rank/state_test.cpp
   on_every_rank/stored_shards_test.cpp
   on_every_rank/sync_batch_norm_test.cpp
+  on_every_rank/trained_only_test.cpp
+  on_every_rank/warmup_lr_test.cpp
   on_every_rank/weights_test.cpp)
 ddplaunch_batch_size(on_every_rank 14)
 target_link_libraries(on_every_rank PRIVATE GTest::gmock)
@@ -122,6 +124,8 @@ run_on_ranks(Optimizers shm 1)
 run_on_ranks(Checkpoints shm 1 3)
 run_on_ranks(Checkpoints gloo 2)
 run_on_ranks(Weights shm 1)
+run_on_ranks(FineTuning shm 1 3)
+run_on_ranks(FineTuning gloo 2)
 run_on_ranks(Modes shm 1)
 run_on_ranks(Modes "shm;gloo" 2 3 4)
 run_on_ranks(Sharded "shm;gloo" 3)
@@ -147,6 +151,8 @@ label_runs(quick Checkpoints.shm.1 Collectives.shm.2 Context.shm.3 Modes.shm.2 G
   Scatter.shm.3 Sequences.shm.3 Sharded.shm.3 SyncBatchNorm.shm.3 Weights.shm.1
   Batches.shm.3 Losses.shm.3 NonFinite.shm.3 RandomLoops.shm.3 Recompute.shm.3 State.shm.3
   Captured.shm.3 OnDevice.shm.3)
+label_runs(quick FineTuning.shm.3)
+label_runs(libtorch FineTuning.shm.3)
 # These lean on LibTorch's arithmetic and on its private interfaces, which differ by version.
 label_runs(libtorch Modes.shm.3 Modes.gloo.2 Gradients.shm.1 Gradients.shm.2 Gradients.shm.3
   Gradients.gloo.1 Gradients.gloo.2 Gradients.gloo.3 Optimizers.shm.1 Precision.gloo.2
@@ -167,6 +173,7 @@ foreach(suite Placement Checkpoints Collectives Context Gradients Graphs Loader 
     Modes Sharded SyncBatchNorm Batches Losses NonFinite RandomLoops Recompute State Captured OnDevice)
   run_on_simulated_devices(${suite} 0-2)
 endforeach()
+run_on_simulated_devices(FineTuning 0-2)
 run_on_simulated_devices(Spread 0,2)
 set_property(TEST Gradients.simulated.0-2 OnDevice.simulated.0-2 Weights.simulated.0-2
   APPEND PROPERTY LABELS libtorch)

@@ -22,6 +22,7 @@ RANK_SUITES = (
     "StoredModel",
     "Checkpoints",
     "Weights",
+    "FineTuning",
     "Precision",
     "Sequences",
     "Context",

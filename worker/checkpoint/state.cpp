@@ -1,5 +1,7 @@
 #include "worker/checkpoint/state.h"
 
+#include <ddplaunch/warmup_lr.h>
+
 #include <bit>
 
 #include "worker/compat/schedulers.h"
@@ -107,6 +109,10 @@ class FieldsState final : public State {
     fields_.emplace_back(field, state_of(detail::Accessors<decltype(get())>{get, set}));
   }
 
+  void add_state(const char* field, StatePtr state) {
+    fields_.emplace_back(field, std::move(state));
+  }
+
   void collect(const std::string& name, Entries& entries) const override {
     for (const auto& [field, state] : fields_) state->collect(name + '/' + field, entries);
   }
@@ -180,6 +186,29 @@ void plan_generator(const at::Generator& generator, const std::string& key, Load
 
 }  // namespace
 
+// There is a rate for each group, and the trainer may have added groups.
+class detail::PeakRatesState final : public State {
+ public:
+  explicit PeakRatesState(WarmupLR& scheduler) : rates_(scheduler.peak_rates_) {}
+
+  void collect(const std::string& name, Entries& entries) const override {
+    for (std::size_t group = 0; group < rates_.size(); ++group) {
+      entries.push_back({fmt::format("{}/{}", name, group), tensor_of_number(rates_[group])});
+    }
+  }
+
+  void plan(const std::string& name, LoadPlan& load_plan) const override {
+    std::vector<double> stored(std::max<std::size_t>(1, load_plan.keys_of(name).size()));
+    for (std::size_t group = 0; group < stored.size(); ++group) {
+      stored[group] = load_plan.number<double>(fmt::format("{}/{}", name, group)).value_or(0);
+    }
+    load_plan.then([this, stored] { rates_ = stored; });
+  }
+
+ private:
+  std::vector<double>& rates_;
+};
+
 StatePtr state_of(detail::ModuleRef module) { return std::make_unique<ModuleState>(module); }
 StatePtr state_of(at::Tensor* tensor) { return std::make_unique<TensorState>(tensor); }
 StatePtr state_of(detail::LossScale* scaler) {
@@ -196,6 +225,9 @@ StatePtr state_of(detail::LossScale* scaler) {
 StatePtr state_of(torch::optim::LRScheduler* scheduler) {
   auto state = std::make_unique<FieldsState>();
   state->add("step_count", step_count_of(*scheduler));
+  if (auto* warmup = dynamic_cast<WarmupLR*>(scheduler)) {
+    state->add_state("peak_lr", std::make_unique<detail::PeakRatesState>(*warmup));
+  }
   return state;
 }
 

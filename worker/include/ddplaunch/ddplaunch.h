@@ -17,4 +17,5 @@
 #include <ddplaunch/sharded.h>
 #include <ddplaunch/sync_batch_norm.h>
 #include <ddplaunch/version.h>
+#include <ddplaunch/warmup_lr.h>
 #include <ddplaunch/weights.h>

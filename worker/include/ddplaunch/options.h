@@ -42,6 +42,9 @@ enum class NonFinite : std::uint8_t {
 
 enum class Best : std::uint8_t { kMin, kMax };
 
+// How the learning rate falls after its warm-up.
+enum class Decay : std::uint8_t { kCosine, kLinear };
+
 struct ReplicaOptions {
   // False leaves the module where you placed it, which may be on several devices.
   bool move = true;
@@ -85,6 +88,15 @@ struct BackwardOptions {
   // The loss is another term for samples that another accumulated call counts, as a GAN's loss on
   // fake samples is. Its gradient is added to that call's, and not averaged with it.
   bool extra_term = false;
+};
+
+struct WarmupOptions {
+  std::int64_t warmup_steps = 0;
+  // The step at which the decay ends, counted from the start of the warm-up. Required.
+  std::int64_t total_steps = 0;
+  Decay decay = Decay::kCosine;
+  // The rate at which the decay ends and then stays, as a fraction of the peak.
+  double final_fraction = 0;
 };
 
 struct LossScalerOptions {
