@@ -29,7 +29,8 @@ std::string Checksum::text() const {
   return fmt::format("{:016x}", XXH3_64bits_digest(&state_->xxh3));
 }
 
-BOOST_DESCRIBE_STRUCT(Manifest, (), (version, step, world_size, time, best, files, non_finite))
+BOOST_DESCRIBE_STRUCT(Manifest, (),
+                      (version, step, world_size, time, best, files, non_finite, frozen))
 
 namespace {
 
@@ -50,9 +51,9 @@ Manifest decode_manifest(std::string_view text) {
   Manifest manifest;
   try {
     const json::value fields = parse_json(text);
-    if (const auto version = fields.at("version").as_int64(); version > kVersionWithShards) {
+    if (const auto version = fields.at("version").as_int64(); version > kVersionWithFrozen) {
       throw NewerFormat("its format is version {}, and this ddplaunch reads up to version {}.",
-                        version, kVersionWithShards);
+                        version, kVersionWithFrozen);
     }
     manifest = json::value_to<Manifest>(fields);
   } catch (const boost::system::system_error& error) {

@@ -35,8 +35,10 @@ inline constexpr const char* kManifestName = "manifest.json";
 inline constexpr std::string_view kSharedFiles = "shared-";
 inline constexpr std::string_view kRankFiles = "rank-";
 
-// The latest version of the format, in which a tensor may be stored as shards.
+// From this version of the format, a tensor may be stored as shards.
 inline constexpr std::int64_t kVersionWithShards = 2;
+// The latest version, in which frozen parameters may be left out.
+inline constexpr std::int64_t kVersionWithFrozen = 3;
 
 struct StoredFile {
   std::string name;
@@ -56,6 +58,7 @@ struct Manifest {
   std::vector<StoredFile> files{};
   std::int64_t version = 1;  // The lowest version of the format that can hold this checkpoint.
   std::optional<std::int64_t> non_finite{};  // How many of the tensors' values are NaN or infinite.
+  std::optional<std::int64_t> frozen{};      // How many tensors are left out, with only a digest.
 
   bool operator==(const Manifest&) const = default;
 };

@@ -51,6 +51,7 @@ add_library(ddplaunch_runtime OBJECT
   check/self_check.cpp
   check/training_check.cpp
   checkpoint/checkpointer.cpp
+  checkpoint/frozen_base.cpp
   checkpoint/load_plan.cpp
   checkpoint/loader_state.cpp
   checkpoint/optimizer_kinds.cpp
@@ -79,6 +80,7 @@ add_library(ddplaunch_runtime OBJECT
   device/device.cpp
   device/graph.cpp
   device/transfers.cpp
+  formats/frozen.cpp
   formats/safetensors_file.cpp
   formats/shards.cpp
   formats/stored_tensor.cpp
@@ -88,6 +90,7 @@ add_library(ddplaunch_runtime OBJECT
   metrics/metrics.cpp
   metrics/phase_timer.cpp
   metrics/profile.cpp
+  model/digest.cpp
   model/model.cpp
   model/parameter_registry.cpp
   model/shard_guard.cpp

@@ -66,6 +66,9 @@ std::string finding_as_row(const Finding& finding) {
   if (const std::int64_t count = manifest.non_finite.value_or(0); count > 0) {
     state += fmt::format(" ({} values are not finite)", count);
   }
+  if (const std::int64_t count = manifest.frozen.value_or(0); count > 0) {
+    state += fmt::format(" (without {} frozen tensor{})", count, count == 1 ? "" : "s");
+  }
   return fmt::format(kCheckpointRow, finding.name, manifest.step, manifest.world_size,
                      format_bytes(finding.bytes), local_time(manifest.time),
                      state + (manifest.best ? fmt::format(" (value {:g})", *manifest.best) : ""));
@@ -82,7 +85,8 @@ std::string finding_as_json(const Finding& finding) {
                    {"bytes", finding.bytes},
                    {"time", manifest->time},
                    {"best", boost::json::value_from(manifest->best)},
-                   {"non_finite", boost::json::value_from(manifest->non_finite)}});
+                   {"non_finite", boost::json::value_from(manifest->non_finite)},
+                   {"frozen", manifest->frozen.value_or(0)}});
   }
   return proto::valid_json(fields) + '\n';
 }

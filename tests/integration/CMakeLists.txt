@@ -76,6 +76,7 @@ ddplaunch_add_trainer(on_every_rank
   on_every_rank/compiled_files_test.cpp
   on_every_rank/compiled_test.cpp
   on_every_rank/context_test.cpp
+  on_every_rank/frozen_traffic_test.cpp
   on_every_rank/gradients_test.cpp
   on_every_rank/graphs_test.cpp
   on_every_rank/loader_test.cpp
@@ -99,7 +100,7 @@ ddplaunch_add_trainer(on_every_rank
   on_every_rank/trained_only_test.cpp
   on_every_rank/warmup_lr_test.cpp
   on_every_rank/weights_test.cpp)
-ddplaunch_batch_size(on_every_rank 14)
+ddplaunch_batch_size(on_every_rank 16)
 target_link_libraries(on_every_rank PRIVATE GTest::gmock)
 target_compile_definitions(on_every_rank PRIVATE DDPLAUNCH_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 

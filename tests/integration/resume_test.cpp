@@ -147,6 +147,16 @@ TEST(Resume, TheSecondFormatStillOpens) {
   }
 }
 
+TEST(Resume, TheThirdFormatStillOpens) {
+  const char* fixture = DDPLAUNCH_SOURCE_DIR "/tests/fixtures/checkpoint-v3";
+  for (const auto& [ranks, mode] : {std::pair(1, "whole"), {2, "sharded"}}) {
+    expect_ending(launch(scenario(ranks, {"frozen_base", fixture, mode, "read"})), 0,
+                  {"after step 2", "output -0.8441"});
+  }
+  expect_ending(Job({built("bin/ddplaunch"), "inspect", fixture}).finish(), 0,
+                {"whole (without 1 frozen tensor)"});
+}
+
 TEST(SimulatedResume, ACheckpointOfOneRankOnTheCpuLandsOnEachRanksDevice) {
   const ResumableRun run;
   run.launch(1, {}, {"--max-steps", "9"});

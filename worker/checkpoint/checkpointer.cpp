@@ -37,9 +37,16 @@ CheckpointOptions checked(const ProcessGroup& group, const std::filesystem::path
   }
   require_same_as_main(group,
                        {fmt::format("every_steps = {}", options.every_steps),
-                        fmt::format("read_only = {}", options.read_only)},
+                        fmt::format("read_only = {}", options.read_only),
+                        fmt::format("trained_only = {}", options.trained_only)},
                        "ctx.checkpoints", "Give every rank the same options.");
   return options;
+}
+
+// An earlier release can open a checkpoint that uses nothing newer.
+std::int64_t lowest_version_for(const RankFiles& files, std::int64_t frozen) {
+  if (frozen > 0) return proto::kVersionWithFrozen;
+  return files.has_shards ? proto::kVersionWithShards : 1;
 }
 
 }  // namespace
@@ -55,6 +62,7 @@ Checkpointer::Checkpointer(const ProcessGroup& group, const StatusReporter& stat
       finite_check_(finite_check),
       options_(checked(group, directory, options)),
       tracked_(registry),
+      base_(group, status, registry),
       store_(group, status, directory, options.read_only),
       awaits_restore_(!options.read_only && !store_.is_empty()) {}
 
@@ -66,6 +74,11 @@ void Checkpointer::track(const std::string& name, const Trackable& what, bool pe
                 name);
   }
   tracked_.add(name, what, per_rank);
+  take_base();
+}
+
+void Checkpointer::take_base() {
+  if (options_.trained_only && writer()) base_.take(tracked_.parameters());
 }
 
 void Checkpointer::wait() const {
@@ -74,6 +87,7 @@ void Checkpointer::wait() const {
 
 std::optional<FoundCheckpoint> Checkpointer::find_or_fail(Series series) {
   wait();
+  take_base();  // The trainer may have loaded or frozen it since it called track.
   auto found = store_.newest_intact(series);
   if (found || !store_.has_found_damage(series)) return found;
   throw PermanentFailure(fmt::format(
@@ -82,7 +96,7 @@ std::optional<FoundCheckpoint> Checkpointer::find_or_fail(Series series) {
       series == Series::kBest ? "best " : "", store_.directory().string()));
 }
 
-void Checkpointer::overwrite(LoadPlan& load_plan, const std::filesystem::path& checkpoint) const {
+void Checkpointer::overwrite(LoadPlan& load_plan, const std::filesystem::path& checkpoint) {
   const auto misfit = first_error(group_, [&] {
     if (load_plan.problems().empty()) return;
     throw Error(
@@ -91,6 +105,16 @@ void Checkpointer::overwrite(LoadPlan& load_plan, const std::filesystem::path& c
         checkpoint.string(), group_.rank(), list_problems(load_plan.problems()));
   });
   if (misfit) throw PermanentFailure(misfit->what());
+  const std::vector<std::string> differences = base_.list_differences(load_plan.frozen());
+  const auto wrong_base = first_error(group_, [&] {
+    if (differences.empty()) return;
+    throw Error(
+        "{} leaves out frozen parameters, and rank {} has other values for them, so nothing was "
+        "restored. First load the base weights with which that run started.{}",
+        checkpoint.string(), group_.rank(), list_problems(differences));
+  });
+  if (wrong_base) throw PermanentFailure(wrong_base->what());
+  base_.make_final();
   load_plan.run([&] { status_.heartbeat(); });
   // Otherwise one rank's next save could remove files that another rank is still reading.
   barrier(group_);
@@ -99,6 +123,7 @@ void Checkpointer::overwrite(LoadPlan& load_plan, const std::filesystem::path& c
 std::optional<std::int64_t> Checkpointer::restore() {
   auto found = find_or_fail(Series::kSteps);
   if (!found) {
+    base_.make_final();
     awaits_restore_ = false;
     return std::nullopt;
   }
@@ -149,7 +174,14 @@ void Checkpointer::require_can_save() const {
 
 void Checkpointer::prepare_to_save() {
   require_can_save();
-  writer()->reserve(select_rank_files(tracked_.collect(Scope::kNoCallbacks), group_, registry_));
+  StateDict state = tracked_.collect(Scope::kNoCallbacks);
+  leave_out_frozen(state);
+  writer()->reserve(select_rank_files(state, group_, registry_));
+}
+
+std::int64_t Checkpointer::leave_out_frozen(StateDict& state) {
+  base_.make_final();
+  return options_.trained_only ? base_.leave_out_of(state) : 0;
 }
 
 void Checkpointer::save(std::int64_t step, std::function<void()> on_disk) {
@@ -159,14 +191,15 @@ void Checkpointer::save(std::int64_t step, std::function<void()> on_disk) {
   collect_random_state(random_, state.shared, state.own);
   if (best_.so_far) state.shared.push_back({kBestKey, tensor_of_number(*best_.so_far)});
   state.shared.push_back({kStepKey, tensor_of_number(step)});
-  write(state, step, std::nullopt, std::move(on_disk));
+  write(std::move(state), step, std::nullopt, std::move(on_disk));
 }
 
-void Checkpointer::write(const StateDict& state, std::int64_t step, std::optional<double> best,
+void Checkpointer::write(StateDict state, std::int64_t step, std::optional<double> best,
                          std::function<void()> on_disk) {
   synchronize_stream(group_.device());  // This wait counts as the step's time, not the save's.
   finite_check_.check_all();
   finite_check_.require_finite();
+  const std::int64_t frozen = leave_out_frozen(state);
   const RankFiles files = select_rank_files(state, group_, registry_);
   require_same_layout(files, group_);
   for (const std::string& key : find_unequal(state, group_, registry_)) {
@@ -181,7 +214,8 @@ void Checkpointer::write(const StateDict& state, std::int64_t step, std::optiona
                       .world_size = group_.size(),
                       .time = std::time(nullptr),
                       .best = best,
-                      .version = files.has_shards ? proto::kVersionWithShards : 1},
+                      .version = lowest_version_for(files, frozen),
+                      .frozen = frozen},
                      best ? 1 : options_.keep, std::move(on_disk));
 }
 
@@ -218,7 +252,7 @@ bool Checkpointer::save_if_best(double value, Best goal, std::int64_t step) {
                         {{kStepKey, tensor_of_number(step)},
                          {kBestKey, tensor_of_number(mean)},
                          {kBestIsMaxKey, tensor_of_number(goal == Best::kMax)}});
-    write(state, step, mean, {});
+    write(std::move(state), step, mean, {});
   }
   return verdict.is_best;
 }

@@ -10,6 +10,7 @@
 #include <set>
 #include <string>
 
+#include "worker/checkpoint/frozen_base.h"
 #include "worker/checkpoint/store.h"
 #include "worker/checkpoint/tracked.h"
 #include "worker/parallel/finite_check.h"
@@ -77,11 +78,13 @@ class Checkpointer {
   static constexpr const char* kStepKey = "ddplaunch/step";
   static constexpr const char* kBestKey = "ddplaunch/best";
 
+  void take_base();
   void require_can_save() const;
   std::optional<FoundCheckpoint> find_or_fail(proto::Series series);
-  void overwrite(LoadPlan& load_plan, const std::filesystem::path& checkpoint) const;
+  void overwrite(LoadPlan& load_plan, const std::filesystem::path& checkpoint);
   void recall_best(Best goal);
-  void write(const StateDict& state, std::int64_t step, std::optional<double> best,
+  std::int64_t leave_out_frozen(StateDict& state);
+  void write(StateDict state, std::int64_t step, std::optional<double> best,
              std::function<void()> on_disk);
 
   const ProcessGroup& group_;
@@ -91,6 +94,7 @@ class Checkpointer {
   FiniteCheck& finite_check_;
   CheckpointOptions options_;
   Tracked tracked_;
+  FrozenBase base_;
   CheckpointStore store_;
   BestRecord best_;
   std::optional<Best> goal_;

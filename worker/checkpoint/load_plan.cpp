@@ -52,6 +52,17 @@ void LoadPlan::fill(const std::string& key, const at::Tensor& like, const ShardS
   });
 }
 
+bool LoadPlan::expect_if_frozen(const std::string& key, at::ScalarType dtype,
+                                const at::Tensor& parameter) {
+  const std::optional<std::uint64_t> digest = has(key) ? stored_.at(key).digest : std::nullopt;
+  if (!digest) return false;
+  const ShardSpec* sharding = registry_.fsdp_sharding_of(parameter);
+  if (claim(key, dtype, sharding != nullptr ? sharding->shape : parameter.sizes()) != nullptr) {
+    frozen_.push_back({key, parameter, *digest});
+  }
+  return true;
+}
+
 void LoadPlan::require_all_claimed(const std::string& name) {
   for (const std::string& key : keys_of(name)) {
     if (!claimed_.contains(key)) add_problem(fmt::format("'{}' is only in the checkpoint", key));

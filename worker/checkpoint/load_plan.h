@@ -22,6 +22,13 @@ inline std::string key_of_resized_mark(const std::string& key) {
 // all items fit, run() then overwrites them.
 class LoadPlan {
  public:
+  // A parameter that the checkpoint leaves out, and the digest that it must have already.
+  struct Frozen {
+    std::string key;
+    at::Tensor parameter;
+    std::uint64_t digest;
+  };
+
   LoadPlan(StoredTensors stored, ParameterRegistry& registry)
       : stored_(std::move(stored)), registry_(registry) {}
 
@@ -41,6 +48,9 @@ class LoadPlan {
   // With `sharding`, the target gets only this rank's shard.
   void fill(const std::string& key, const at::Tensor& like, const ShardSpec* sharding,
             std::function<at::Tensor()> target);
+  // Returns whether the checkpoint leaves the key out, because it had the values of a frozen
+  // parameter. If so, adds that parameter to frozen().
+  bool expect_if_frozen(const std::string& key, at::ScalarType dtype, const at::Tensor& parameter);
   // For a number that a checkpoint need not have.
   template <class Number>
   std::optional<Number> number_if_any(const std::string& key) {
@@ -60,6 +70,7 @@ class LoadPlan {
   void require_all_claimed(const std::string& name);
 
   const std::vector<std::string>& problems() const { return problems_; }
+  const std::vector<Frozen>& frozen() const { return frozen_; }
   void run(const std::function<void()>& on_progress);
 
  private:
@@ -70,6 +81,7 @@ class LoadPlan {
   ParameterRegistry& registry_;
   std::set<std::string> claimed_;
   std::vector<std::string> problems_;
+  std::vector<Frozen> frozen_;
   std::vector<std::function<void()>> actions_;
   InPlaceReader reader_;
 };

@@ -23,14 +23,16 @@ class ModuleState final : public State {
 
   void collect(const std::string& name, Entries& entries) const override {
     for (const NamedTensor& own : tensors_of(module_)) {
-      entries.push_back(
-          {name + '/' + own.name(), own.tensor, own.tensor, nullptr, is_resized(own)});
+      entries.push_back({name + '/' + own.name(), own.tensor, own.tensor, nullptr, is_resized(own),
+                         own.is_parameter ? own.tensor : at::Tensor()});
     }
   }
 
   void plan(const std::string& name, LoadPlan& load_plan) const override {
     for (const NamedTensor& own : tensors_of(module_)) {
-      load_plan.fill_or_resize(name + '/' + own.name(), own.tensor, is_resized(own));
+      const std::string key = name + '/' + own.name();
+      if (load_plan.expect_if_frozen(key, own.tensor.scalar_type(), own.tensor)) continue;
+      load_plan.fill_or_resize(key, own.tensor, is_resized(own));
     }
   }
 
@@ -74,15 +76,22 @@ class AveragesState final : public State {
   void collect(const std::string& name, Entries& entries) const override {
     if (averages_.is_applied) throw Error("cannot save '{}': {}", name, kIsApplied);
     for (const auto& one : averages_.all) {
-      entries.push_back(
-          {name + '/' + one.name, one.average, {}, registry_.fsdp_sharding_of(one.parameter)});
+      entries.push_back({.key = name + '/' + one.name,
+                         .tensor = one.average,
+                         .sharding = registry_.fsdp_sharding_of(one.parameter),
+                         .parameter = one.parameter});
     }
   }
 
   void plan(const std::string& name, LoadPlan& load_plan) const override {
     if (averages_.is_applied) load_plan.add_problem(fmt::format("'{}': {}", name, kIsApplied));
     for (const auto& one : averages_.all) {
-      load_plan.fill(name + '/' + one.name, one.average, registry_.fsdp_sharding_of(one.parameter),
+      const std::string key = name + '/' + one.name;
+      if (load_plan.expect_if_frozen(key, one.average.scalar_type(), one.parameter)) {
+        load_plan.then([one] { one.average.copy_(one.parameter.detach()); });
+        continue;
+      }
+      load_plan.fill(key, one.average, registry_.fsdp_sharding_of(one.parameter),
                      [average = one.average] { return average; });
     }
   }

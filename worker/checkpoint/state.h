@@ -25,6 +25,8 @@ struct Entry {
   // Set if the tensor is only this rank's shard.
   const ShardSpec* sharding = nullptr;
   bool is_resized = false;  // Since it was tracked.
+  // Set if the tensor is a module's parameter, or the average of one.
+  at::Tensor parameter{};
 };
 using Entries = std::vector<Entry>;
 

@@ -7,6 +7,7 @@
 
 #include "common/log.h"
 #include "worker/comm/collectives.h"
+#include "worker/formats/frozen.h"
 #include "worker/formats/safetensors_file.h"
 #include "worker/formats/shards.h"
 
@@ -207,6 +208,7 @@ FoundCheckpoint CheckpointStore::open(const std::filesystem::path& checkpoint) c
     }
   }
   join_shards(found.tensors);
+  unpack_frozen(found.tensors);
   return found;
 }
 

@@ -35,6 +35,7 @@ void Tracked::add(const std::string& name, const detail::Trackable& what, bool p
       if (const auto reason = why_unsavable(entry.tensor)) {
         throw Error("'{}' {}. Or track it with a save and a load function.", entry.key, *reason);
       }
+      if (entry.parameter.defined()) item.parameters.push_back(entry.parameter);
     }
   }
   items_.push_back(std::move(item));
@@ -99,6 +100,14 @@ void Tracked::plan(Scope scope, bool rank_is_new, LoadPlan& load_plan) const {
     item.state->plan(item.name, load_plan);
     load_plan.require_all_claimed(item.name);
   }
+}
+
+Tensors Tracked::parameters() const {
+  Tensors all;
+  for (const Item& item : items_) {
+    all.insert(all.end(), item.parameters.begin(), item.parameters.end());
+  }
+  return all;
 }
 
 bool Tracked::has(const std::string& name) const {

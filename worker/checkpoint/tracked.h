@@ -31,6 +31,8 @@ class Tracked {
   // A rank that the checkpoint does not know keeps its current per-rank state.
   void plan(Scope scope, bool rank_is_new, LoadPlan& load_plan) const;
 
+  // Those of the modules and of the averages. One may be listed twice.
+  Tensors parameters() const;
   bool has(const std::string& name) const;
   bool has_any_per_rank() const;
 
@@ -42,6 +44,7 @@ class Tracked {
     bool is_module = false;
     bool holds_parameters = false;
     bool calls_back = false;
+    Tensors parameters{};
 
     bool is_in(Scope scope) const {
       return scope == Scope::kModules ? is_module : scope == Scope::kEverything || !calls_back;

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <functional>
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -24,6 +25,8 @@ struct StoredTensor {
   // Throws Error if the values do not match the file's checksum. Unset if there is none.
   std::function<void()> verify{};
   bool is_in_list = false;  // Its key has the index of a list in it.
+  // Set for a frozen parameter, of whose values a checkpoint has only this.
+  std::optional<std::uint64_t> digest{};
 
   at::Tensor read() const;
   // Some of its values, counted in row-major order. They fill any contiguous tensor of that size.

@@ -56,6 +56,16 @@ std::optional<ParameterRegistry::Place> ParameterRegistry::place_of(
   return found == records_.end() ? std::nullopt : found->second.place;
 }
 
+void ParameterRegistry::mark_as_trained(const at::Tensor& parameter) {
+  record_for(parameter).was_trained = true;
+}
+
+bool ParameterRegistry::was_trained(const at::Tensor& parameter) const {
+  const std::scoped_lock lock(mutex_);
+  const auto found = records_.find(id_of(parameter));
+  return found != records_.end() && found->second.was_trained;
+}
+
 ShardSpec& ParameterRegistry::add_sharded(const at::Tensor& parameter, const ProcessGroup& group,
                                           bool is_fsdp, at::IntArrayRef shape,
                                           const std::string& name) {

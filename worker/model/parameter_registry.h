@@ -68,6 +68,10 @@ class ParameterRegistry {
   void remove_destroyed_tensors();
   std::optional<Place> place_of(const at::Tensor& tensor) const;
 
+  // Whether a parameter has been trainable in any reduction. It may be frozen by now.
+  void mark_as_trained(const at::Tensor& parameter);
+  bool was_trained(const at::Tensor& parameter) const;
+
   ShardSpec& add_sharded(const at::Tensor& parameter, const ProcessGroup& group, bool is_fsdp,
                          at::IntArrayRef shape, const std::string& name);
   // Both return null for any other tensor.
@@ -82,6 +86,7 @@ class ParameterRegistry {
     WeakTensor tensor;
     std::optional<Place> place{};
     std::optional<ShardSpec> sharding{};
+    bool was_trained = false;
   };
 
   Record& record_for(const at::Tensor& parameter);

@@ -170,6 +170,7 @@ void Replica::prepare_reducer(const at::Tensor& loss, bool trainable_set_has_cha
   for (std::size_t index = 0; index < parameters_.size(); ++index) {
     const Parameter& parameter = parameters_[index];
     places.push_back(predicted[id_of(parameter.tensor())]);
+    if (trainable_[index]) registry_.mark_as_trained(parameter.tensor());
     if (trainable_[index] && !parameter.has_sparse_gradient() && !parameter.is_fsdp()) {
       order.push_back(index);
     }

@@ -8,6 +8,7 @@
 #include "common/environment.h"
 #include "common/log.h"
 #include "worker/formats/safetensors_file.h"
+#include "worker/model/digest.h"
 #include "worker/model/parameter_registry.h"
 #include "worker/weights/float8.h"
 #include "worker/weights/key_match.h"
@@ -52,6 +53,7 @@ class Fitting {
         fit(target, own_keys);
       }
     }
+    check_frozen();
     for (const auto& [key, rest] : keys_under(keys_, prefix)) {
       // Lists beside the weights hold other things, such as a log.
       if (!used.contains(key) && (!stored.at(key).is_in_list || !prefix.empty())) {
@@ -66,7 +68,9 @@ class Fitting {
     for (std::size_t index = 0; index < std::max(report.missing.size(), report.unexpected.size());
          ++index) {
       if (index < report.missing.size()) {
-        lines.push_back(fmt::format("missing: '{}'", report.missing[index]));
+        const std::string& name = report.missing[index];
+        lines.push_back(fmt::format("missing: '{}'{}", name,
+                                    other_base_.contains(name) ? kFrozenWithOtherValues : ""));
       }
       if (index < report.unexpected.size()) {
         lines.push_back(fmt::format("unexpected: '{}'", report.unexpected[index]));
@@ -75,9 +79,15 @@ class Fitting {
     return lines;
   }
 
+  bool has_match() const { return !copies.empty() || !frozen_.empty(); }
+
   std::string advice() const {
     if (is_quantized_) return "Use the model's weights from before they were quantized.";
-    if (!copies.empty() || !misfits.empty()) {
+    if (misfits.empty() && !other_base_.empty()) {
+      return "It leaves out frozen parameters. First load the base weights with which its run "
+             "started, or pass {.strict = false} to keep the module's.";
+    }
+    if (has_match() || !misfits.empty()) {
       return misfits.empty() ? "Pass {.strict = false} to load the rest."
                              : "Build the module with the file's sizes.";
     }
@@ -92,6 +102,26 @@ class Fitting {
   std::vector<std::pair<StoredTensor, at::Tensor>> copies;
 
  private:
+  static constexpr const char* kFrozenWithOtherValues = ", which was frozen with other values";
+
+  // A checkpoint has only the digest of such a parameter, so the module must have its values.
+  void check_frozen() {
+    ParameterRegistry& registry = ParameterRegistry::active();
+    Tensors parameters;
+    std::vector<std::uint64_t> local;
+    for (const auto& [target, digest] : frozen_) {
+      parameters.push_back(target.tensor);
+      local.push_back(local_digest_of(target.tensor, registry));
+    }
+    const std::vector<std::uint64_t> digests = full_digests(parameters, local, registry);
+    for (std::size_t index = 0; index < frozen_.size(); ++index) {
+      const auto& [target, digest] = frozen_[index];
+      if (digests[index] == digest) continue;
+      report.missing.push_back(target.name());
+      other_base_.insert(target.name());
+    }
+  }
+
   bool is_in_list(const std::string& prefix) const {
     return std::ranges::all_of(keys_under(keys_, prefix),
                                [&](const auto& item) { return stored_.at(item.first).is_in_list; });
@@ -126,6 +156,10 @@ class Fitting {
                                     describe_shape(own.scalar_type(), shape)));
     }
     if (misfits.size() > misfits_before) return;
+    if (const auto digest = stored_.at(keys[0]).digest) {
+      frozen_.emplace_back(target, *digest);
+      return;
+    }
     for (std::size_t other = 1; other < keys.size(); ++other) {
       if (bits_of(keys[0], own.scalar_type()).equal(bits_of(keys[other], own.scalar_type()))) {
         continue;
@@ -159,6 +193,8 @@ class Fitting {
   const StoredTensors& stored_;
   std::vector<std::string> names_;
   std::vector<std::string> keys_;
+  std::vector<std::pair<NamedTensor, std::uint64_t>> frozen_;
+  std::set<std::string> other_base_;  // Those of frozen_ whose digests differ.
   bool is_quantized_ = false;
 };
 
@@ -170,7 +206,7 @@ WeightsReport load_weights(detail::ModuleRef module, const std::filesystem::path
   const Fitting fitting(tensors_of(module), stored, options.prefix);
   const std::vector<std::string> reported = fitting.list_report();
   std::vector<std::string> problems = fitting.misfits;
-  if (options.strict || fitting.copies.empty()) {
+  if (options.strict || !fitting.has_match()) {
     problems.insert(problems.end(), reported.begin(), reported.end());
   }
   if (!problems.empty()) {

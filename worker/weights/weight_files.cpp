@@ -6,6 +6,7 @@
 
 #include "common/units.h"
 #include "proto/manifest.h"
+#include "worker/formats/frozen.h"
 #include "worker/formats/safetensors_file.h"
 #include "worker/formats/shards.h"
 
@@ -60,6 +61,7 @@ StoredTensors open_checkpoint(const path& checkpoint) {
     tensors.merge(open_safetensors(checkpoint / file.name));
   }
   join_shards(tensors);
+  unpack_frozen(tensors);
   return tensors;
 }
 

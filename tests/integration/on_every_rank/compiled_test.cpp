@@ -124,6 +124,32 @@ TEST_P(CompiledModes, RecomputingGatheringIn16BitsAndCapturingChangeNoBit) {
   EXPECT_EQ(captured.runs_on_the_host < 8, !ctx().device().is_cpu());
 }
 
+TEST_P(CompiledModes, ACheckpointLeavesOutFrozenWeightsAndRefusesOthers) {
+  const SharedDir folder;
+  const auto with_frozen_base = [](Mode mode) {
+    auto net = load_exported("tagger", mode);
+    for (const auto& parameter : net->named_parameters()) {
+      if (!parameter.key().ends_with("up.weight")) parameter->requires_grad_(false);
+    }
+    ctx().replicate(net, {.split = split_for(mode)});
+    return net;
+  };
+  auto net = with_frozen_base(GetParam());
+  auto checkpoints = ctx().checkpoints(folder.path(), {.trained_only = true});
+  checkpoints.track("net", net);
+  tagger_backward(net, TaggedBatch::draw(6, 4), true, true);
+  ddplaunch::SGD(net->parameters(), 1).step();
+  checkpoints.save();
+  checkpoints.wait();
+
+  const auto whole = with_frozen_base(Mode::kWhole);
+  auto reading = ctx().checkpoints(folder.path(), {.read_only = true});
+  EXPECT_TRUE(reading.track("net", whole).restore());
+  expect_same_parameters(*net, *whole, 0);
+  whole->named_parameters()["blocks.1.down.weight"].add_(1);
+  EXPECT_THAT(error_from([&] { reading.restore(); }), HasSubstr("'net/blocks.1.down.weight' has"));
+}
+
 TEST_P(CompiledModes, WeightsAndCheckpointsLoadInAnotherMode) {
   const SharedDir folder;
   auto net = load_exported("tagger", GetParam());

@@ -115,3 +115,39 @@ SCENARIO(sharded_training) {
                         scaler.scale(), "\n");
   return 0;
 }
+
+// Arguments: a directory, a mode, and "make" or "read". It made tests/fixtures/checkpoint-v3, at
+// three ranks, in mode `sharded`. It then went on, and printed what it must print after a restore.
+SCENARIO(frozen_base) {
+  const bool makes = ctx.args().at(3) == "make";
+  const torch::nn::Linear block(2, 5);
+  block->weight.requires_grad_(false).copy_((torch::arange(10).view({5, 2}) - 4) / 8);
+  torch::nn::Sequential net;
+  ctx.args().at(2) == "sharded" ? net->push_back(ddplaunch::Sharded(ctx, block))
+                                : net->push_back(block);
+  ctx.replicate(net);
+  ddplaunch::SGD optimizer(net->parameters(), makes ? 0.5 : 9);
+  ddplaunch::WarmupLR scheduler(optimizer, {.warmup_steps = 1, .total_steps = 4});
+  auto checkpoints = ctx.checkpoints(ctx.args().at(1), {.read_only = !makes, .trained_only = true});
+  checkpoints.track("model", net).track("optimizer", optimizer).track("scheduler", scheduler);
+  checkpoints.restore();
+
+  const auto point = torch::ones({1, 2}, ctx.device());
+  const auto train = [&] {
+    for (int step = 0; step < 2; ++step) {
+      optimizer.zero_grad();
+      ctx.backward(net->forward(point).square().mean());
+      optimizer.step();
+      scheduler.step();
+      ctx.step();
+    }
+  };
+  train();
+  if (makes) {
+    checkpoints.save();
+    train();
+  }
+  std::cout << c10::str(std::fixed, std::setprecision(4), "output ",
+                        net->forward(point).sum().item<double>(), "\n");
+  return 0;
+}

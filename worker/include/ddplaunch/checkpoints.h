@@ -40,7 +40,8 @@ class DDPLAUNCH_API Checkpoints {
   Checkpoints& track_per_rank(std::string_view name, Save save, Load load);
 
   // Collective. Loads the newest intact checkpoint into the tracked objects. Returns false if there
-  // is none. Throws, and changes nothing, if all are damaged or if names or shapes differ.
+  // is none. Throws, and changes nothing, if all are damaged, if names or shapes differ, or if a
+  // frozen parameter that it leaves out has other values.
   bool restore();
   // Collective. Copies the state to the host, and writes it in the background. If the write fails,
   // the next step() or collective call of this class throws, or else the job fails at its end.

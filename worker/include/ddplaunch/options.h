@@ -131,6 +131,9 @@ struct CheckpointOptions {
   int keep = 3;
   // For a run that only evaluates. It never saves, so another job may be training there.
   bool read_only = false;
+  // Saves only a digest of each frozen parameter that has not changed. Load and freeze those before
+  // restore(), which refuses other values than the run has started with.
+  bool trained_only = false;
 };
 
 struct WeightsOptions {

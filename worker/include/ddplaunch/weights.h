@@ -9,7 +9,8 @@
 #include <vector>
 
 // Reads and writes a module's parameters and buffers in the files that Python uses. Both calls take
-// a module as Context::replicate does. Only the export of a Sharded module is collective.
+// a module as Context::replicate does. They are collective only for a module with Sharded blocks:
+// the export always, and the load if it checks the frozen parameters that a checkpoint leaves out.
 namespace ddplaunch {
 
 struct WeightsReport {

@@ -1,0 +1,48 @@
+#include "worker/model/digest.h"
+
+#include "worker/comm/collectives.h"
+#include "worker/formats/frozen.h"
+
+namespace ddplaunch {
+
+std::uint64_t local_digest_of(const at::Tensor& parameter, ParameterRegistry& registry) {
+  const ShardSpec* sharding = registry.fsdp_sharding_of(parameter);
+  return digest_of_values(parameter, sharding != nullptr ? sharding->range.first : 0);
+}
+
+// The halves are added separately, because the backends add signed integers.
+std::vector<std::uint64_t> sum_over_ranks(const ProcessGroup& group,
+                                          const std::vector<std::uint64_t>& numbers) {
+  std::vector<std::int64_t> halves;
+  for (const std::uint64_t number : numbers) {
+    halves.push_back(static_cast<std::int64_t>(number >> 32U));
+    halves.push_back(static_cast<std::uint32_t>(number));
+  }
+  all_reduce(group, halves, Op::kSum, "the digests of frozen parameters");
+  std::vector<std::uint64_t> sums;
+  for (std::size_t index = 0; index < halves.size(); index += 2) {
+    sums.push_back((static_cast<std::uint64_t>(halves[index]) << 32U) +
+                   static_cast<std::uint64_t>(halves[index + 1]));
+  }
+  return sums;
+}
+
+std::vector<std::uint64_t> full_digests(const Tensors& parameters, std::vector<std::uint64_t> local,
+                                        ParameterRegistry& registry) {
+  const ProcessGroup* group = nullptr;
+  std::vector<std::size_t> places;
+  std::vector<std::uint64_t> of_shards;
+  for (std::size_t index = 0; index < parameters.size(); ++index) {
+    const ShardSpec* sharding = registry.fsdp_sharding_of(parameters[index]);
+    if (sharding == nullptr) continue;
+    group = &sharding->group;
+    places.push_back(index);
+    of_shards.push_back(local[index]);
+  }
+  if (group == nullptr) return local;
+  const std::vector<std::uint64_t> sums = sum_over_ranks(*group, of_shards);
+  for (std::size_t index = 0; index < sums.size(); ++index) local[places[index]] = sums[index];
+  return local;
+}
+
+}  // namespace ddplaunch
