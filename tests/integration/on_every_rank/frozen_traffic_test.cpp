@@ -65,6 +65,17 @@ TEST(FineTuningTraffic, OnlyTrainedWeightsGetAGradientAndAreReduced) {
       EXPECT_EQ(middle->up->weight.storage().nbytes(), 0);
       twins.expect_same_gradients();
     }
+    twins.zero_grad();
+    const Tensor all = twins.batch(5);
+    const auto with_recompute = [&] {
+      const Tensor rows = own_rows(all);
+      const Tensor output =
+          ddplaunch::recompute([&](const Tensor& x) { return twins.net->forward(x); }, rows);
+      ctx().backward(mean_loss(output), {.weight = rows.size(0)});
+    };
+    EXPECT_EQ(values_sent_in("reduce_scatter", with_recompute), trainable);
+    mean_loss(twins.alone->forward(all)).backward();
+    twins.expect_same_gradients();
   }
 }
 

@@ -305,20 +305,24 @@ TEST(FineTuningOfOtherModules, WhatWasTrainedBeforeTrackIsNoPartOfTheBase) {
   EXPECT_EQ(left_out_of(checkpoint_of_this_step(dir)), base_without());
 }
 
-// A write through data() to a value outside the sample shows only if the save reads every value.
-TEST(FineTuningOfOtherModules, ASaveDoesNotReadTheWholeBase) {
+// The changed value is outside the sample. Through data(), only reading every value could find it.
+TEST(FineTuningOfOtherModules, ASaveReadsAgainOnlyWhatHasBeenWrittenTo) {
   const SharedDir dir;
   torch::nn::Module module;
-  const Tensor weight =
-      module.register_parameter("weight", torch::ones({4096}, ctx().device()), false);
+  const auto add = [&](const char* name) {
+    return module.register_parameter(name, torch::ones({4096}, ctx().device()), false);
+  };
+  const std::array weights{add("data"), add("detach"), add("set_data")};
   auto checkpoints = ctx().checkpoints(dir.path(), {.trained_only = true});
   checkpoints.track("net", module);
-  weight.data()[1].add_(1);
+  weights[0].data()[1].add_(1);
+  weights[1].detach()[1].add_(1);
+  weights[2].set_data(weights[1].clone());
   checkpoints.save();
   checkpoints.wait();
   const ddplaunch::WeightsOptions options{.strict = false, .prefix = "net/"};
   EXPECT_THAT(ddplaunch::load_weights(module, checkpoint_of_this_step(dir), options).missing,
-              ElementsAre("weight"));
+              ElementsAre("data"));
 }
 
 }  // namespace
