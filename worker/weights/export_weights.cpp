@@ -88,8 +88,10 @@ class Export {
   void check_selection(detail::ModuleRef module) const {
     if (group_ != nullptr) {
       std::vector<std::string> facts;
-      for (const auto& [key, name] : names_)
+      facts.reserve(names_.size());
+      for (const auto& [key, name] : names_) {
         facts.push_back(fmt::format("'{}' as '{}'", name, key));
+      }
       group_->checker().begin(kExportCall);
       fail_together(*group_, [&] {
         require_same_as_main(*group_, facts, "what export_weights' filter keeps",

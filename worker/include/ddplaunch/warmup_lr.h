@@ -18,10 +18,11 @@ class DDPLAUNCH_API WarmupLR : public torch::optim::LRScheduler {
   // Takes the groups' current rates as their peaks, and sets the rates of the first step.
   WarmupLR(torch::optim::Optimizer& optimizer, const WarmupOptions& options);
 
+ protected:
+  std::vector<double> get_lrs() override;
+
  private:
   friend class detail::PeakRatesState;
-
-  std::vector<double> get_lrs() override;
 
   WarmupOptions options_;
   std::vector<double> peak_rates_;  // One for each parameter group.
