@@ -12,5 +12,8 @@ endforeach()
 ddplaunch_add_trainer(char_gpt char_gpt/train.cpp char_gpt/corpus.cpp)
 target_link_libraries(char_gpt PRIVATE CLI11::CLI11)
 
+ddplaunch_add_trainer(gpt2_lora gpt2_lora/train.cpp)
+target_link_libraries(gpt2_lora PRIVATE CLI11::CLI11 Boost::json)
+
 ddplaunch_add_trainer(fashion_mnist fashion_mnist/train.cpp fashion_mnist/idx_file.cpp)
 target_link_libraries(fashion_mnist PRIVATE CLI11::CLI11 ZLIB::ZLIB)

@@ -153,7 +153,7 @@ label_runs(quick Checkpoints.shm.1 Collectives.shm.2 Context.shm.3 Modes.shm.2 G
   Batches.shm.3 Losses.shm.3 NonFinite.shm.3 RandomLoops.shm.3 Recompute.shm.3 State.shm.3
   Captured.shm.3 OnDevice.shm.3)
 label_runs(quick FineTuning.shm.3)
-label_runs(libtorch FineTuning.shm.3)
+label_runs(libtorch FineTuning.shm.1)
 # These lean on LibTorch's arithmetic and on its private interfaces, which differ by version.
 label_runs(libtorch Modes.shm.3 Modes.gloo.2 Gradients.shm.1 Gradients.shm.2 Gradients.shm.3
   Gradients.gloo.1 Gradients.gloo.2 Gradients.gloo.3 Optimizers.shm.1 Precision.gloo.2
@@ -225,6 +225,9 @@ endforeach()
 
 add_integration_test(PythonWeights.in_both_directions ${DDPLAUNCH_PEER_PYTHON} -B
   ${CMAKE_CURRENT_SOURCE_DIR}/python_weights_test.py ${PROJECT_BINARY_DIR})
+
+add_integration_test(Gpt2Lora.follows_peft ${DDPLAUNCH_PEER_PYTHON} -B
+  ${CMAKE_CURRENT_SOURCE_DIR}/gpt2_lora_test.py ${PROJECT_BINARY_DIR})
 
 foreach(place OnATerminal InALog InFiles)
   add_integration_test(Watching.${place} ${DDPLAUNCH_VIEWERS_PYTHON} -B

@@ -14,6 +14,7 @@ import unittest
 from pathlib import Path
 
 import torch
+import torchvision_stubs  # noqa: F401
 from safetensors.torch import load_file
 from torch.nn import functional as F
 
@@ -21,12 +22,6 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 BUILD_DIR = Path(sys.argv.pop(1))
 PUBLISHED = "--published" in sys.argv and not sys.argv.remove("--published")
 RANKS = 3
-
-# torchvision's wheel cannot load its operators on conda-forge's PyTorch, and then fails to import
-# unless these two exist. timm and transformers import it, but call neither.
-if torch.version.cuda is None:
-    for name in ("nms", "qnms"):
-        torch.library.define(f"torchvision::{name}", "() -> ()")
 
 
 class ExampleTest(unittest.TestCase):
