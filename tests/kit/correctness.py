@@ -32,6 +32,8 @@ RANK_SUITES = (
     "Models",
     "Optimizers",
     "Loader",
+    "Sampling",
+    "Streams",
     "Scatter",
     "SyncBatchNorm",
     "Sharded",
