@@ -59,6 +59,7 @@ add_library(ddplaunch_runtime OBJECT
   check/self_check.cpp
   check/training_check.cpp
   checkpoint/checkpointer.cpp
+  checkpoint/frozen_base.cpp
   checkpoint/load_plan.cpp
   checkpoint/loader_state.cpp
   checkpoint/optimizer_kinds.cpp
@@ -93,6 +94,7 @@ add_library(ddplaunch_runtime OBJECT
   device/device.cpp
   device/graph.cpp
   device/transfers.cpp
+  formats/frozen.cpp
   formats/safetensors_file.cpp
   formats/shards.cpp
   formats/stored_tensor.cpp
@@ -102,6 +104,7 @@ add_library(ddplaunch_runtime OBJECT
   metrics/metrics.cpp
   metrics/phase_timer.cpp
   metrics/profile.cpp
+  model/digest.cpp
   model/model.cpp
   model/parameter_registry.cpp
   model/shard_guard.cpp
@@ -111,6 +114,7 @@ add_library(ddplaunch_runtime OBJECT
   optim/elementwise.cpp
   optim/sgd.cpp
   optim/step.cpp
+  optim/warmup_lr.cpp
   optim/zero.cpp
   parallel/backward.cpp
   parallel/buffer_sync.cpp

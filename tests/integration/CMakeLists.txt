@@ -76,6 +76,7 @@ ddplaunch_add_trainer(on_every_rank
   on_every_rank/compiled_files_test.cpp
   on_every_rank/compiled_test.cpp
   on_every_rank/context_test.cpp
+  on_every_rank/frozen_traffic_test.cpp
   on_every_rank/gradients_test.cpp
   on_every_rank/graphs_test.cpp
   on_every_rank/loader_test.cpp
@@ -98,8 +99,10 @@ ddplaunch_add_trainer(on_every_rank
   on_every_rank/stored_shards_test.cpp
   on_every_rank/streams_test.cpp
   on_every_rank/sync_batch_norm_test.cpp
+  on_every_rank/trained_only_test.cpp
+  on_every_rank/warmup_lr_test.cpp
   on_every_rank/weights_test.cpp)
-ddplaunch_batch_size(on_every_rank 16)
+ddplaunch_batch_size(on_every_rank 17)
 target_link_libraries(on_every_rank PRIVATE GTest::gmock)
 target_compile_definitions(on_every_rank PRIVATE DDPLAUNCH_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 
@@ -127,6 +130,8 @@ run_on_ranks(Optimizers shm 1)
 run_on_ranks(Checkpoints shm 1 3)
 run_on_ranks(Checkpoints gloo 2)
 run_on_ranks(Weights shm 1)
+run_on_ranks(FineTuning shm 1 3)
+run_on_ranks(FineTuning gloo 2)
 run_on_ranks(Modes shm 1)
 run_on_ranks(Modes "shm;gloo" 2 3 4)
 run_on_ranks(Sharded "shm;gloo" 3)
@@ -152,6 +157,8 @@ label_runs(quick Checkpoints.shm.1 Collectives.shm.2 Context.shm.3 Modes.shm.2 G
   Scatter.shm.3 Sequences.shm.3 Sharded.shm.3 SyncBatchNorm.shm.3 Weights.shm.1
   Batches.shm.3 Losses.shm.3 NonFinite.shm.3 RandomLoops.shm.3 Recompute.shm.3 State.shm.3
   Captured.shm.3 OnDevice.shm.3)
+label_runs(quick FineTuning.shm.3)
+label_runs(libtorch FineTuning.shm.1)
 label_runs(quick Sampling.shm.3 Streams.shm.3)
 # These lean on LibTorch's arithmetic and on its private interfaces, which differ by version.
 label_runs(libtorch Modes.shm.3 Modes.gloo.2 Gradients.shm.1 Gradients.shm.2 Gradients.shm.3
@@ -173,6 +180,7 @@ foreach(suite Placement Checkpoints Collectives Context Gradients Graphs Loader 
     Modes Sharded SyncBatchNorm Batches Losses NonFinite RandomLoops Recompute State Captured OnDevice)
   run_on_simulated_devices(${suite} 0-2)
 endforeach()
+run_on_simulated_devices(FineTuning 0-2)
 run_on_simulated_devices(Sampling 0-2)
 run_on_simulated_devices(Streams 0-2)
 run_on_simulated_devices(Spread 0,2)
@@ -225,6 +233,9 @@ endforeach()
 
 add_integration_test(PythonWeights.in_both_directions ${DDPLAUNCH_PEER_PYTHON} -B
   ${CMAKE_CURRENT_SOURCE_DIR}/python_weights_test.py ${PROJECT_BINARY_DIR})
+
+add_integration_test(Gpt2Lora.follows_peft ${DDPLAUNCH_PEER_PYTHON} -B
+  ${CMAKE_CURRENT_SOURCE_DIR}/gpt2_lora_test.py ${PROJECT_BINARY_DIR})
 
 if(TARGET data_files)
   add_integration_test(DataFiles.that_python_has_written ${DDPLAUNCH_PEER_PYTHON} -B

@@ -1,5 +1,7 @@
 #include "worker/checkpoint/state.h"
 
+#include <ddplaunch/warmup_lr.h>
+
 #include <bit>
 
 #include "worker/compat/schedulers.h"
@@ -21,14 +23,16 @@ class ModuleState final : public State {
 
   void collect(const std::string& name, Entries& entries) const override {
     for (const NamedTensor& own : tensors_of(module_)) {
-      entries.push_back(
-          {name + '/' + own.name(), own.tensor, own.tensor, nullptr, is_resized(own)});
+      entries.push_back({name + '/' + own.name(), own.tensor, own.tensor, nullptr, is_resized(own),
+                         own.is_parameter ? own.tensor : at::Tensor()});
     }
   }
 
   void plan(const std::string& name, LoadPlan& load_plan) const override {
     for (const NamedTensor& own : tensors_of(module_)) {
-      load_plan.fill_or_resize(name + '/' + own.name(), own.tensor, is_resized(own));
+      const std::string key = name + '/' + own.name();
+      if (load_plan.expect_if_frozen(key, own.tensor.scalar_type(), own.tensor)) continue;
+      load_plan.fill_or_resize(key, own.tensor, is_resized(own));
     }
   }
 
@@ -72,15 +76,22 @@ class AveragesState final : public State {
   void collect(const std::string& name, Entries& entries) const override {
     if (averages_.is_applied) throw Error("cannot save '{}': {}", name, kIsApplied);
     for (const auto& one : averages_.all) {
-      entries.push_back(
-          {name + '/' + one.name, one.average, {}, registry_.fsdp_sharding_of(one.parameter)});
+      entries.push_back({.key = name + '/' + one.name,
+                         .tensor = one.average,
+                         .sharding = registry_.fsdp_sharding_of(one.parameter),
+                         .parameter = one.parameter});
     }
   }
 
   void plan(const std::string& name, LoadPlan& load_plan) const override {
     if (averages_.is_applied) load_plan.add_problem(fmt::format("'{}': {}", name, kIsApplied));
     for (const auto& one : averages_.all) {
-      load_plan.fill(name + '/' + one.name, one.average, registry_.fsdp_sharding_of(one.parameter),
+      const std::string key = name + '/' + one.name;
+      if (load_plan.expect_if_frozen(key, one.average.scalar_type(), one.parameter)) {
+        load_plan.then([one] { one.average.copy_(one.parameter.detach()); });
+        continue;
+      }
+      load_plan.fill(key, one.average, registry_.fsdp_sharding_of(one.parameter),
                      [average = one.average] { return average; });
     }
   }
@@ -105,6 +116,10 @@ class FieldsState final : public State {
   template <class Get, class Set>
   void add(const char* field, Get get, Set set) {
     fields_.emplace_back(field, state_of(detail::Accessors<decltype(get())>{get, set}));
+  }
+
+  void add_state(const char* field, StatePtr state) {
+    fields_.emplace_back(field, std::move(state));
   }
 
   void collect(const std::string& name, Entries& entries) const override {
@@ -180,6 +195,29 @@ void plan_generator(const at::Generator& generator, const std::string& key, Load
 
 }  // namespace
 
+// There is a rate for each group, and the trainer may have added groups.
+class detail::PeakRatesState final : public State {
+ public:
+  explicit PeakRatesState(WarmupLR& scheduler) : rates_(scheduler.peak_rates_) {}
+
+  void collect(const std::string& name, Entries& entries) const override {
+    for (std::size_t group = 0; group < rates_.size(); ++group) {
+      entries.push_back({fmt::format("{}/{}", name, group), tensor_of_number(rates_[group])});
+    }
+  }
+
+  void plan(const std::string& name, LoadPlan& load_plan) const override {
+    std::vector<double> stored(std::max<std::size_t>(1, load_plan.keys_of(name).size()));
+    for (std::size_t group = 0; group < stored.size(); ++group) {
+      stored[group] = load_plan.number<double>(fmt::format("{}/{}", name, group)).value_or(0);
+    }
+    load_plan.then([this, stored] { rates_ = stored; });
+  }
+
+ private:
+  std::vector<double>& rates_;
+};
+
 StatePtr state_of(detail::ModuleRef module) { return std::make_unique<ModuleState>(module); }
 StatePtr state_of(at::Tensor* tensor) { return std::make_unique<TensorState>(tensor); }
 StatePtr state_of(detail::LossScale* scaler) {
@@ -196,6 +234,9 @@ StatePtr state_of(detail::LossScale* scaler) {
 StatePtr state_of(torch::optim::LRScheduler* scheduler) {
   auto state = std::make_unique<FieldsState>();
   state->add("step_count", step_count_of(*scheduler));
+  if (auto* warmup = dynamic_cast<WarmupLR*>(scheduler)) {
+    state->add_state("peak_lr", std::make_unique<detail::PeakRatesState>(*warmup));
+  }
   return state;
 }
 

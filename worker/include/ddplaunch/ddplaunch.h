@@ -20,4 +20,5 @@
 #include <ddplaunch/stream.h>
 #include <ddplaunch/sync_batch_norm.h>
 #include <ddplaunch/version.h>
+#include <ddplaunch/warmup_lr.h>
 #include <ddplaunch/weights.h>

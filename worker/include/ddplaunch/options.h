@@ -42,6 +42,9 @@ enum class NonFinite : std::uint8_t {
 
 enum class Best : std::uint8_t { kMin, kMax };
 
+// How the learning rate falls after its warm-up.
+enum class Decay : std::uint8_t { kCosine, kLinear };
+
 struct ReplicaOptions {
   // False leaves the module where you placed it, which may be on several devices.
   bool move = true;
@@ -87,6 +90,15 @@ struct BackwardOptions {
   bool extra_term = false;
 };
 
+struct WarmupOptions {
+  std::int64_t warmup_steps = 0;
+  // The step at which the decay ends, counted from the start of the warm-up. Required.
+  std::int64_t total_steps = 0;
+  Decay decay = Decay::kCosine;
+  // The rate at which the decay ends and then stays, as a fraction of the peak.
+  double final_fraction = 0;
+};
+
 struct LossScalerOptions {
   double initial_scale = 65536;
   // The scale doubles after this many steps in a row that were not skipped.
@@ -119,6 +131,9 @@ struct CheckpointOptions {
   int keep = 3;
   // For a run that only evaluates. It never saves, so another job may be training there.
   bool read_only = false;
+  // Saves only a digest of each frozen parameter that has not changed. Load and freeze those before
+  // restore(), which refuses other values than the run has started with.
+  bool trained_only = false;
 };
 
 struct WeightsOptions {
@@ -131,6 +146,8 @@ struct WeightsOptions {
 struct ExportOptions {
   // Writes a tied weight only under its first name, as safetensors.torch.load_model needs.
   bool tied_once = false;
+  // Gets each name in the module. Returns its key in the file, or nothing to leave it out.
+  std::function<std::optional<std::string>(const std::string&)> filter{};
 };
 
 }  // namespace ddplaunch
