@@ -155,7 +155,7 @@ if(DDPLAUNCH_WITH_CUDA)
 endif()
 # Even precompiled, LibTorch's headers cost each compilation 5 seconds, so files go in batches.
 set_target_properties(ddplaunch_runtime PROPERTIES UNITY_BUILD ON)
-ddplaunch_batch_size(ddplaunch_runtime 16)
+ddplaunch_batch_size(ddplaunch_runtime 18)
 target_precompile_headers(ddplaunch_runtime PRIVATE
   <ATen/ATen.h>
   <torch/csrc/autograd/function.h>

@@ -92,7 +92,7 @@ void write_adapter(ddplaunch::Context& ctx, const Gpt2& gpt2, const Flags& flags
     if (!is_adapter(name)) return std::nullopt;
     return "base_model.model.transformer." + name;
   };
-  ddplaunch::export_weights(gpt2, flags.out / "adapter_model.safetensors", {.filter = key_in_peft});
+  ddplaunch::export_weights(gpt2, flags.out / "adapter_model.safetensors", {}, key_in_peft);
   if (!ctx.is_main()) return;
   std::ofstream file(flags.out / "adapter_config.json");
   file << boost::json::object{{"peft_type", "LORA"},

@@ -5,6 +5,7 @@
 #include "worker/formats/frozen.h"
 #include "worker/formats/safetensors_file.h"
 #include "worker/model/digest.h"
+#include "worker/model/model.h"
 
 namespace ddplaunch {
 namespace {
@@ -28,6 +29,7 @@ FrozenBase::Stamp FrozenBase::stamp_of(const at::Tensor& parameter) {
   const at::Tensor sample = dense.as_strided({dense.numel() / stride}, {stride}).contiguous().cpu();
   return {.version = parameter.is_inference() ? 0 : version_of(parameter),
           .memory = parameter.const_data_ptr(),
+          .checksum = checksum_of(parameter).item<int>(),
           .sample = {static_cast<const char*>(sample.const_data_ptr()), sample.nbytes()}};
 }
 

@@ -30,11 +30,13 @@ class FrozenBase {
   std::vector<std::string> list_differences(const std::vector<LoadPlan::Frozen>& expected);
 
  private:
-  // It is cheap to read, and it changes when a parameter is written to. A write through data()
-  // changes no version, so it has a sample of the values too.
+  // It changes when a parameter is written to, and needs no copy to the host. A write through
+  // data() changes no version, so it has a checksum of all values. That is blind to their order and
+  // to an even number of sign changes, so it has a sample of them too.
   struct Stamp {
     std::int64_t version = 0;
     const void* memory = nullptr;
+    int checksum = 0;
     std::string sample;
 
     bool operator==(const Stamp&) const = default;

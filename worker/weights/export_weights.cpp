@@ -19,19 +19,19 @@ constexpr const char* kExportCall = "export_weights, which with Sharded blocks e
 // Holds one tensor on the host at a time, and adds nothing to a device.
 class Export {
  public:
-  Export(detail::ModuleRef module, const ExportOptions& options) {
+  Export(detail::ModuleRef module, const ExportOptions& options, const ExportFilter& filter) {
     // A tied weight goes under each of its names, as load_state_dict asks for them all.
     for (const NamedTensor& own : tensors_of(module)) {
       const ShardSpec* shard = ParameterRegistry::active().fsdp_sharding_of(own.tensor);
       if (shard != nullptr) group_ = &shard->group;
       for (const std::string& name : own.names) {
-        const std::optional<std::string> key = options.filter ? options.filter(name) : name;
+        const std::optional<std::string> key = filter ? filter(name) : name;
         if (!key) continue;
         add(name, *key, own.tensor, shard);
         if (options.tied_once) break;
       }
     }
-    if (options.filter) check_selection(module);
+    if (filter) check_selection(module);
   }
 
   // If the ranks export together, only rank 0 runs `work`, and all ranks throw if it fails.
@@ -120,6 +120,11 @@ void export_weights(detail::ModuleRef module, const std::filesystem::path& path)
 
 void export_weights(detail::ModuleRef module, const std::filesystem::path& path,
                     const ExportOptions& options) {
+  export_weights(module, path, options, nullptr);
+}
+
+void export_weights(detail::ModuleRef module, const std::filesystem::path& path,
+                    const ExportOptions& options, const ExportFilter& filter) {
   if (std::set<std::string>{".pt", ".pth", ".bin", ".json"}.contains(
           normalized(path.extension().string()))) {
     throw Error(kExitUsage,
@@ -127,7 +132,7 @@ void export_weights(detail::ModuleRef module, const std::filesystem::path& path,
                 "name in .safetensors.",
                 path.string());
   }
-  const Export weights(module, options);
+  const Export weights(module, options, filter);
   const SafetensorsPlan plan = weights.plan();
   // Several ranks may be doing this at once.
   const std::filesystem::path staging = fmt::format("{}.{}.part", path.string(), random_id());

@@ -2,6 +2,11 @@
 
 namespace {
 
+// Trainers of release 0.3 may declare these as constants, so they can never hold a function.
+[[maybe_unused]] constexpr std::tuple<ddplaunch::LoaderOptions, ddplaunch::CheckpointOptions,
+                                      ddplaunch::ExportOptions, ddplaunch::ReplicaOptions,
+                                      ddplaunch::LossScalerOptions> kLiteralOptions;
+
 TEST(Context, KnowsItsPlace) {
   const auto ranks = torch::stack(ctx().all_gather(torch::tensor(ctx().rank())));
   EXPECT_TRUE(near(ranks, torch::arange(ctx().world_size()), 0));

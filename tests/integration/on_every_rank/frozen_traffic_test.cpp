@@ -106,7 +106,7 @@ TEST(FineTuningTraffic, AnExportRenamesAndGathersOnlyWhatItsFilterKeeps) {
     return name.substr(5);
   };
   EXPECT_EQ(values_sent_in("export_weights",
-                           [&] { ddplaunch::export_weights(twins.net, file, {.filter = filter}); }),
+                           [&] { ddplaunch::export_weights(twins.net, file, {}, filter); }),
             11 * 7 + 11);
   torch::nn::Linear up(7, 11);
   up->to(torch::kDouble);

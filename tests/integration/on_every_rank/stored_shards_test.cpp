@@ -84,8 +84,8 @@ TEST(ModesInFilesThatFail, AFilterMustKeepSomethingAndGiveEachItsOwnKey) {
   const ddplaunch::Sharded block(ctx(), torch::nn::Linear(5, 7));
   const auto error_with = [&](const std::optional<std::string>& key) {
     return error_from([&] {
-      ddplaunch::export_weights(block, dir.path() / "a.safetensors",
-                                {.filter = [&](const std::string& /*name*/) { return key; }});
+      ddplaunch::export_weights(block, dir.path() / "a.safetensors", {},
+                                [&](const std::string& /*name*/) { return key; });
     });
   };
   EXPECT_THAT(error_with({}), HasSubstr("keeps none of the module's 2 tensors, such as 'weight'"));
@@ -95,7 +95,7 @@ TEST(ModesInFilesThatFail, AFilterMustKeepSomethingAndGiveEachItsOwnKey) {
   if (ctx().world_size() == 1) return;
   const auto by_rank = [](const std::string& name) { return c10::str(name, ctx().rank()); };
   EXPECT_THAT(error_from([&] {
-                ddplaunch::export_weights(block, dir.path() / "a.safetensors", {.filter = by_rank});
+                ddplaunch::export_weights(block, dir.path() / "a.safetensors", {}, by_rank);
               }),
               HasSubstr("rank 1 has 'bias' as 'bias1' where rank 0 has 'bias' as 'bias0'"));
 }
@@ -109,7 +109,7 @@ TEST(ModesInFilesWithTies, AWeightGoesOnceUnderTheFirstNameThatTheFilterKeeps) {
     return name == "first" ? std::nullopt : std::optional(name);
   };
   const auto file = dir.path() / "a.safetensors";
-  ddplaunch::export_weights(tied, file, {.tied_once = true, .filter = filter});
+  ddplaunch::export_weights(tied, file, {.tied_once = true}, filter);
   torch::nn::Module second;
   second.register_parameter("second", torch::zeros({3}));
   ddplaunch::load_weights(second, file);

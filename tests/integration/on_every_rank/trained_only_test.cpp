@@ -305,8 +305,7 @@ TEST(FineTuningOfOtherModules, WhatWasTrainedBeforeTrackIsNoPartOfTheBase) {
   EXPECT_EQ(left_out_of(checkpoint_of_this_step(dir)), base_without());
 }
 
-// The changed value is outside the sample. Through data(), only reading every value could find it.
-TEST(FineTuningOfOtherModules, ASaveReadsAgainOnlyWhatHasBeenWrittenTo) {
+TEST(FineTuningOfOtherModules, OneChangedValueIsSavedHoweverItWasWritten) {
   const SharedDir dir;
   torch::nn::Module module;
   const auto add = [&](const char* name) {
@@ -316,13 +315,15 @@ TEST(FineTuningOfOtherModules, ASaveReadsAgainOnlyWhatHasBeenWrittenTo) {
   auto checkpoints = ctx().checkpoints(dir.path(), {.trained_only = true});
   checkpoints.track("net", module);
   weights[0].data()[1].add_(1);
-  weights[1].detach()[1].add_(1);
+  weights[1].detach()[1].add_(1);  // With the next line, the checksum stays the same.
+  weights[1].detach()[2].mul_(0.5);
   weights[2].set_data(weights[1].clone());
   checkpoints.save();
   checkpoints.wait();
   const ddplaunch::WeightsOptions options{.strict = false, .prefix = "net/"};
   EXPECT_THAT(ddplaunch::load_weights(module, checkpoint_of_this_step(dir), options).missing,
-              ElementsAre("data"));
+              testing::IsEmpty());
+  EXPECT_EQ(left_out_of(checkpoint_of_this_step(dir)).size(), 0U);
 }
 
 }  // namespace

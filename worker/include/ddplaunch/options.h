@@ -146,8 +146,6 @@ struct WeightsOptions {
 struct ExportOptions {
   // Writes a tied weight only under its first name, as safetensors.torch.load_model needs.
   bool tied_once = false;
-  // Gets each name in the module. Returns its key in the file, or nothing to leave it out.
-  std::function<std::optional<std::string>(const std::string&)> filter{};
 };
 
 }  // namespace ddplaunch

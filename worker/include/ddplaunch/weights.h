@@ -5,6 +5,8 @@
 #include <ddplaunch/options.h>
 
 #include <filesystem>
+#include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -30,5 +32,10 @@ DDPLAUNCH_API WeightsReport load_weights(detail::ModuleRef module,
 DDPLAUNCH_API void export_weights(detail::ModuleRef module, const std::filesystem::path& path);
 DDPLAUNCH_API void export_weights(detail::ModuleRef module, const std::filesystem::path& path,
                                   const ExportOptions& options);
+
+// Gets each name in the module. Returns its key in the file, or nothing to leave the tensor out.
+using ExportFilter = std::function<std::optional<std::string>(const std::string& name)>;
+DDPLAUNCH_API void export_weights(detail::ModuleRef module, const std::filesystem::path& path,
+                                  const ExportOptions& options, const ExportFilter& filter);
 
 }  // namespace ddplaunch
