@@ -3,9 +3,11 @@ add_library(ddplaunch_common STATIC
   debugger.cpp
   environment.cpp
   files.cpp
+  free_memory.cpp
   log.cpp
   network.cpp
   rank_sources.cpp
+  secret.cpp
   settings.cpp
   slurm.cpp
   units.cpp)

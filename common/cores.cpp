@@ -9,6 +9,8 @@
 #include <set>
 #include <string>
 
+#include "common/cgroups.h"
+
 namespace ddplaunch {
 namespace {
 
@@ -47,23 +49,8 @@ std::optional<double> quota_of(const fs::path& group) {
 
 std::optional<double> cgroup_cpu_quota(const fs::path& root) {
   std::optional<double> tightest;
-  std::ifstream memberships(root / "proc/self/cgroup");
-  std::string id;
-  std::string controllers;
-  std::string path;
-  while (std::getline(memberships, id, ':') && std::getline(memberships, controllers, ':') &&
-         std::getline(memberships, path)) {
-    if (!controllers.empty() && ("," + controllers + ",").find(",cpu,") == std::string::npos) {
-      continue;
-    }
-    // In a container the path may not exist, and the limit is then on the mount's own root.
-    const fs::path mount = root / "sys/fs/cgroup" / (controllers.empty() ? "" : "cpu");
-    for (fs::path group = fs::path(path).relative_path();; group = group.parent_path()) {
-      if (const auto quota = quota_of(mount / group)) {
-        tightest = std::min(*quota, tightest.value_or(*quota));
-      }
-      if (group.empty()) break;
-    }
+  for (const fs::path& group : own_cgroups(root, "cpu")) {
+    if (const auto quota = quota_of(group)) tightest = std::min(*quota, tightest.value_or(*quota));
   }
   return tightest;
 }

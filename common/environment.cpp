@@ -66,6 +66,7 @@ void write_settings(const Settings& settings, Variables& variables) {
   variables[kGpusPerRankVariable] = std::to_string(settings.gpus_per_rank);
   variables[kStrictVariable] = settings.strict_placement ? "1" : "0";
   variables[kDeterministicVariable] = settings.deterministic ? "1" : "0";
+  variables[kSnapshotPercentVariable] = std::to_string(settings.snapshot_percent);
   if (settings.log_every_steps) {
     variables[kLogEveryVariable] = std::to_string(*settings.log_every_steps);
   }
@@ -88,6 +89,7 @@ Settings read_settings(const Variables& variables) {
   read(kGpusPerRankVariable, parse_gpus_per_rank, settings.gpus_per_rank);
   read(kStrictVariable, parse_switch, settings.strict_placement);
   read(kDeterministicVariable, parse_switch, settings.deterministic);
+  read(kSnapshotPercentVariable, parse_percent, settings.snapshot_percent);
   read(kProfileVariable, parse_profiled_steps, settings.profile);
   settings.log_dir = find_variable(variables, kLogDirVariable).value_or("");
   if (settings.log_dir == "/dev/null") settings.log_dir.clear();

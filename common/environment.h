@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <map>
 #include <optional>
@@ -16,10 +17,18 @@ using Variables = std::map<std::string, std::string>;
 inline constexpr const char* kStoreFdVariable = "DDPLAUNCH_STORE_FD";
 inline constexpr const char* kReportFdVariable = "DDPLAUNCH_REPORT_FD";
 inline constexpr const char* kProgressFdVariable = "DDPLAUNCH_PROGRESS_FD";
+inline constexpr const char* kSnapshotFdVariable = "DDPLAUNCH_SNAPSHOT_FD";
+inline constexpr std::array kFdVariables{kStoreFdVariable, kReportFdVariable, kProgressFdVariable,
+                                         kSnapshotFdVariable};
+// A standby gets only this one. The others arrive on it.
+inline constexpr const char* kStandbyFdVariable = "DDPLAUNCH_STANDBY_FD";
 
 // Set for the rank that must wait for a debugger.
 inline constexpr const char* kDebugVariable = "DDPLAUNCH_AWAIT_DEBUGGER";
 inline constexpr const char* kJobIdVariable = "DDPLAUNCH_JOB_ID";
+// Unlike the job's id, this is equal on all nodes, and no other run has it.
+inline constexpr const char* kJobUidVariable = "DDPLAUNCH_JOB_UID";
+inline constexpr const char* kSnapshotPercentVariable = "DDPLAUNCH_SNAPSHOT_PERCENT";
 inline constexpr const char* kAgentStoreVariable = "TORCHELASTIC_USE_AGENT_STORE";
 inline constexpr const char* kRunIdVariable = "TORCHELASTIC_RUN_ID";
 inline constexpr const char* kLogDirVariable = "DDPLAUNCH_LOG_DIR";
@@ -41,6 +50,7 @@ struct RankInfo {
   bool launcher_serves_store = false;  // As under torchrun. If false, rank 0 serves the store.
   int restart_count = 0;
   std::string job{};  // The scheduler's name for the job, if the port is derived from it.
+  std::string job_uid{};
 
   bool operator==(const RankInfo&) const = default;
 };

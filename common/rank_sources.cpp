@@ -93,6 +93,7 @@ class RankReader {
     if (has("TORCHELASTIC_RESTART_COUNT")) {
       info.restart_count = number("TORCHELASTIC_RESTART_COUNT", 0, kMaxRanks);
     }
+    info.job_uid = find_variable(variables_, kJobUidVariable).value_or("");
     return info;
   }
 

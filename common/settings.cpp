@@ -55,6 +55,12 @@ int parse_steps(std::string_view text, std::string_view source) {
   return parse_integer(text, source, 1, std::numeric_limits<int>::max());
 }
 
+int parse_percent(std::string_view text, std::string_view source) {
+  std::string number = normalized(text);
+  if (number.ends_with('%')) number.pop_back();
+  return number == "off" ? 0 : parse_integer(number, source, 0, 100);
+}
+
 int parse_gpus_per_rank(std::string_view text, std::string_view source) {
   return parse_integer(text, source, 1, kMaxDeviceIndex);
 }

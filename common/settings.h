@@ -32,6 +32,7 @@ struct Settings {
   std::optional<ProfiledSteps> profile{};
   std::string log_dir{};  // For metrics and the profile.
   bool deterministic = false;
+  int snapshot_percent = 3;  // Of the time.
 
   bool operator==(const Settings&) const = default;
 };
@@ -40,6 +41,8 @@ struct Settings {
 DeviceKind parse_device(std::string_view text, std::string_view source);
 BackendKind parse_backend(std::string_view text, std::string_view source);
 int parse_steps(std::string_view text, std::string_view source);
+// Accepts 3 and 3%, and off for 0.
+int parse_percent(std::string_view text, std::string_view source);
 int parse_gpus_per_rank(std::string_view text, std::string_view source);
 // Accepts 2,3 and 0-3, with spaces, and with cuda: before a number.
 std::vector<int> parse_devices(std::string_view text, std::string_view source);

@@ -22,17 +22,22 @@ add_library(ddplaunch_launcher_parts STATIC
   cluster/numa.cpp
   cluster/program.cpp
   cluster/torch_wheel.cpp
+  daemon/cluster_node.cpp
   daemon/control_server.cpp
   daemon/daemon.cpp
   daemon/job_directory.cpp
   daemon/local_ranks.cpp
   daemon/progress_display.cpp
   daemon/requests.cpp
+  leader/etcd_lease.cpp
   leader/hang_detector.cpp
   leader/leader.cpp
   leader/nodes.cpp
-  net/link.cpp
+  leader/voting.cpp
   net/admission.cpp
+  net/dial.cpp
+  net/etcd_client.cpp
+  net/link.cpp
   net/rendezvous.cpp
   output/capture.cpp
   output/lines.cpp
@@ -44,12 +49,14 @@ add_library(ddplaunch_launcher_parts STATIC
   process/guard.cpp
   process/signal_reader.cpp
   process/spawn.cpp
+  process/standby.cpp
   process/store_server.cpp
   report/check_report.cpp
   report/job_text.cpp
   report/summary.cpp
   supervisor/hang.cpp
   supervisor/membership.cpp
+  supervisor/node_list.cpp
   supervisor/outcome.cpp
   supervisor/supervisor.cpp)
 # Asio's headers take longer than any of these files.

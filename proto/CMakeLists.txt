@@ -5,6 +5,7 @@ add_library(ddplaunch_proto STATIC
   json.cpp
   manifest.cpp
   messages.cpp
+  standby.cpp
   status_table.cpp
   trainer_note.cpp)
 target_include_directories(ddplaunch_proto SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})

@@ -12,8 +12,8 @@
 #include "proto/messages.h"
 #include "proto/status_table.h"
 
-// Messages between the launchers of a job and its leader, which runs on node 0. Node 0 uses the
-// same messages with its own leader. Ranks are global. Member names are JSON keys: do not rename.
+// Messages between the launchers of a job and its leader, which runs in one of them. That launcher
+// uses the same messages. Ranks are global. Member names are JSON keys: do not rename.
 namespace ddplaunch::proto {
 
 // The first four messages are the handshake. They never change, so that any two releases can find
@@ -42,6 +42,68 @@ struct Refusal {
 };
 
 struct Heartbeat {};
+
+// In a job whose leader can be replaced.
+
+// A launcher, and where it listens.
+struct Peer {
+  std::string id{};  // Random. A launcher that starts again has another.
+  std::string host{};
+  std::string address{};
+  std::uint16_t port = 0;
+
+  bool operator==(const Peer&) const = default;
+};
+
+// Whether both lists have the same launchers, in any order.
+bool have_same_ids(const std::vector<Peer>& one, const std::vector<Peer>& other);
+
+// What a new leader must carry on from the old one.
+struct JobHistory {
+  std::string uid{};  // Random, and equal on all nodes for the job's whole life.
+  int attempts = 0;
+  int restarts = 0;  // Those that count toward --max-restarts.
+
+  bool operator==(const JobHistory&) const = default;
+};
+
+struct JobState {
+  std::int64_t term = 0;        // Each change of the members starts a new term.
+  std::vector<Peer> members{};  // The leader, and then its successors in order.
+  JobHistory history{};         // As it was when the term began.
+
+  bool operator==(const JobState&) const = default;
+};
+
+std::string encode_job_state(const JobState& state);
+std::optional<JobState> decode_job_state(std::string_view text);
+
+// A launcher that wants to join sends this after the handshake. It gets Admitted or a Redirect.
+struct Introduction {
+  Peer peer{};
+  JobHistory history{};
+};
+
+struct Admitted {};
+
+// Where the leader listens. The port is 0 if the sender knows no leader.
+struct Redirect {
+  std::string address{};
+  std::uint16_t port = 0;
+};
+
+// See Membership.
+struct Vote {
+  enum class Kind : std::uint8_t { kPrepare, kPromise, kPropose, kAccept, kDecided, kBehind };
+
+  Kind kind = Kind::kBehind;
+  std::int64_t ballot = 0;
+  std::int64_t accepted_ballot = -1;  // In a promise: the ballot of `state`.
+  std::optional<JobState> state{};
+  Peer from{};
+  std::string to{};
+  std::int64_t term = 0;  // The sender's.
+};
 
 // From a node.
 
@@ -107,6 +169,10 @@ struct Start {
   int world_size = 1;
   std::uint16_t store_port = 0;
   bool launcher_serves_store = false;  // Otherwise rank 0 does.
+  std::string job_uid{};
+  int restarts = 0;
+  // Not sent: each node sets it, if the leader is not at the address that the user gave.
+  std::optional<std::string> master_addr{};
 };
 
 struct Signal {
@@ -133,7 +199,8 @@ struct Ending {
 
 using ClusterMessage =
     std::variant<Hello, Join, Welcome, Refusal, Heartbeat, RankExited, StopRequested, CannotStart,
-                 Query, StatusReply, Notice, Start, Signal, StatusRequest, Ending>;
+                 Query, StatusReply, Notice, Start, Signal, StatusRequest, Ending, Introduction,
+                 Admitted, Redirect, Vote>;
 
 // One line of JSON with its newline.
 std::string encode_for_cluster(const ClusterMessage& message);

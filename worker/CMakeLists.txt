@@ -31,6 +31,9 @@ add_library(ddplaunch_plain STATIC
   metrics/throughput.cpp
   parallel/backward_plan.cpp
   runtime/trainer_library.cpp
+  snapshot/node_memory.cpp
+  snapshot/parts.cpp
+  snapshot/transfer.cpp
   status/requests.cpp
   weights/key_match.cpp)
 set_target_properties(ddplaunch_plain PROPERTIES UNITY_BUILD ON)
@@ -60,13 +63,14 @@ add_library(ddplaunch_runtime OBJECT
   check/training_check.cpp
   checkpoint/checkpointer.cpp
   checkpoint/frozen_base.cpp
+  checkpoint/host_copy.cpp
   checkpoint/load_plan.cpp
   checkpoint/loader_state.cpp
   checkpoint/optimizer_kinds.cpp
   checkpoint/optimizer_state.cpp
   checkpoint/state.cpp
   checkpoint/rank_files.cpp
-  checkpoint/snapshot.cpp
+  checkpoint/snapshots.cpp
   checkpoint/store.cpp
   checkpoint/tracked.cpp
   checkpoint/writer.cpp
@@ -137,10 +141,12 @@ add_library(ddplaunch_runtime OBJECT
   runtime/context.cpp
   runtime/precision.cpp
   runtime/sharded_module.cpp
+  runtime/standby.cpp
   runtime/step_controller.cpp
   runtime/step_graph.cpp
   runtime/sync_batch_norm.cpp
   runtime/tuning.cpp
+  snapshot/peers.cpp
   status/launcher_link.cpp
   status/stacks.cpp
   weights/export_weights.cpp

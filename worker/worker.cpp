@@ -13,6 +13,7 @@
 #include "worker/device/device.h"
 #include "worker/runtime/closing.h"
 #include "worker/runtime/runtime.h"
+#include "worker/runtime/standby.h"
 #include "worker/runtime/trainer_library.h"
 #include "worker/runtime/tuning.h"
 #include "worker/status/launcher_link.h"
@@ -180,6 +181,7 @@ int detail::run_worker(int argc, char** argv) {
     serve_store(take_inherited(kStoreFdVariable), take_inherited(kReportFdVariable));
     flush_and_exit(kExitSuccess);
   }
+  stand_by_if_asked();
   return with_link([&](LauncherLink& link) {
     if (argc < 2 ||
         (argv[1][0] == '-' && !(link.has_launcher() && argv[1] == proto::kCheckArgument))) {

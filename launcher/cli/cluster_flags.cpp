@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <boost/algorithm/string/erase.hpp>
+#include <boost/algorithm/string/split.hpp>
 #include <boost/algorithm/string/trim.hpp>
 #include <fstream>
 
@@ -18,6 +19,9 @@ constexpr std::size_t kMaxSecretBytes = 4096;
 // As in torchrun.
 constexpr std::uint16_t kStaticPort = 29500;
 constexpr std::uint16_t kRendezvousPort = 29400;
+constexpr std::uint16_t kEtcdPort = 2379;
+// Every launcher tries each endpoint while it waits, so a long list would slow a large job's start.
+constexpr std::size_t kMaxSlurmEndpoints = 8;
 
 std::uint16_t parse_port(std::string_view text, std::string_view source) {
   return static_cast<std::uint16_t>(parse_integer(text, source, 0, 65535));
@@ -32,11 +36,32 @@ int parse_node_rank(std::string_view text, std::string_view source) {
   return parse_integer(text, source, 0, kMaxNodes - 1);
 }
 
-bool parse_is_static(std::string_view text, std::string_view source) {
+ClusterFlags::Backend parse_rendezvous_backend(std::string_view text, std::string_view source) {
   const std::string backend = normalized(text);
-  if (backend == "static" || backend == "c10d") return backend == "static";
-  throw Error(kExitUsage, "{} is '{}', but ddplaunch has only static and c10d. Use c10d.", source,
-              text);
+  if (backend == "static") return ClusterFlags::Backend::kStatic;
+  if (backend == "c10d") return ClusterFlags::Backend::kC10d;
+  if (backend == "etcd" || backend == "etcd-v2") return ClusterFlags::Backend::kEtcd;
+  throw Error(kExitUsage, "{} is '{}', but ddplaunch has only static, c10d and etcd. Use c10d.",
+              source, text);
+}
+
+// The result has no port if the text has none.
+Endpoint parse_endpoint(std::string text) {
+  if (text.starts_with("https://")) {
+    throw Error(kExitUsage,
+                "--rdzv-endpoint has {}, but ddplaunch has no TLS. For an etcd with TLS, run etcd "
+                "grpc-proxy on each node, and give its address.",
+                text);
+  }
+  if (text.starts_with("http://")) text.erase(0, std::string_view("http://").size());
+  if (text.ends_with('/')) text.pop_back();
+  const auto colon = text.find_last_of(":]");
+  const bool is_bare_ipv6 = !text.starts_with('[') && std::ranges::count(text, ':') > 1;
+  if (colon == std::string::npos || text[colon] != ':' || is_bare_ipv6) {
+    return {parse_host(text, ""), {}};
+  }
+  return {parse_host(text.substr(0, colon), ""),
+          {parse_port(text.substr(colon + 1), "the port of --rdzv-endpoint")}};
 }
 
 // An editor may have added a byte order mark before the secret, and a newline after it.
@@ -85,8 +110,8 @@ ClusterFlags::ClusterFlags(FlagSet& flags, CommandLine& line)
              {"PET_MASTER_PORT"}},
             parse_port, port_);
   flags.add({"--rdzv-endpoint",
-             "HOST:PORT",
-             "The same two in one. Default port: 29400",
+             "HOST:PORT,...",
+             "The same two in one, and then those of other nodes. Default port: 29400",
              {"PET_RDZV_ENDPOINT"}},
             as_typed, endpoint_);
   flags.add({"--rdzv-id",
@@ -119,7 +144,11 @@ ClusterFlags::ClusterFlags(FlagSet& flags, CommandLine& line)
                     "A job of this node alone, whatever else is set",
                     {"PET_STANDALONE"}},
                    standalone_);
-  flags.add({"--rdzv-backend", "NAME", nullptr, {"PET_RDZV_BACKEND"}}, parse_is_static, is_static_);
+  flags.add({"--rdzv-backend",
+             "static|c10d|etcd",
+             "With etcd, the endpoints are its servers, and it picks the leader",
+             {"PET_RDZV_BACKEND"}},
+            parse_rendezvous_backend, backend_);
   flags.add({"--rdzv-conf", "LIST", nullptr, {"PET_RDZV_CONF"}}, as_typed, conf_);
 }
 
@@ -130,12 +159,19 @@ void ClusterFlags::finalize(const Variables& environment) {
     return;
   }
   if (line_.naming.run_id == "") line_.naming.run_id.reset();
-  take_endpoint();
+  take_endpoints();
+  cluster_.uses_etcd = backend_ == Backend::kEtcd;
+  cluster_.may_fail_over = line_.supervision.max_restarts > 0 &&
+                           (cluster_.min_nodes < cluster_.max_nodes || cluster_.uses_etcd);
   // Inside a rank of ddplaunch or mpirun, Slurm's variables describe an outer process.
   const bool is_nested = find_variable(environment, kJobIdVariable) ||
                          find_variable(environment, "OMPI_COMM_WORLD_SIZE");
   if (const auto task = is_nested ? std::nullopt : find_slurm_task(environment)) {
-    take_from_slurm(*task);
+    take_from_slurm(*task, environment);
+  } else if (!is_nested && names_a_slurm_job(environment)) {
+    take_slurm_hosts({}, environment);
+    cluster_.only_joins = true;
+    cluster_.node_rank = cluster_.node_rank.value_or(0);
   } else if (const auto doubt = doubt_about_slurm(environment);
              doubt && !is_nested && !cluster_.spans_nodes()) {
     cluster_.warnings.push_back(*doubt + " If that is meant, say --standalone.");
@@ -151,21 +187,48 @@ void ClusterFlags::finalize(const Variables& environment) {
   }
 }
 
-void ClusterFlags::take_endpoint() {
-  const std::string endpoint = normalized(endpoint_.value_or(""));
-  if (endpoint.empty()) {
+void ClusterFlags::take_endpoints() {
+  std::vector<std::string> entries;
+  boost::split(entries, endpoint_.value_or(""), [](char c) { return c == ','; });
+  for (const std::string& entry : entries) {
+    if (!normalized(entry).empty()) cluster_.endpoints.push_back(parse_endpoint(normalized(entry)));
+  }
+  if (cluster_.endpoints.empty()) {
     endpoint_.reset();
     return;
   }
-  const auto colon = endpoint.find_last_of(":]");
-  const bool is_bare_ipv6 = !endpoint.starts_with('[') && std::ranges::count(endpoint, ':') > 1;
-  const bool has_port = colon != std::string::npos && endpoint[colon] == ':' && !is_bare_ipv6;
-  host_ = parse_host(endpoint.substr(0, has_port ? colon : std::string::npos), "");
-  if (has_port) port_ = parse_port(endpoint.substr(colon + 1), "the port of --rdzv-endpoint");
+  host_ = cluster_.endpoints[0].host;
+  if (!cluster_.endpoints[0].ports.empty()) port_ = cluster_.endpoints[0].ports[0];
 }
 
-void ClusterFlags::take_from_slurm(const SlurmTask& task) {
-  if (nodes_given_ && (task.tasks < cluster_.min_nodes || task.tasks > cluster_.max_nodes)) {
+// With an --rdzv-id, every step of a Slurm job can find the launchers that another has started.
+bool ClusterFlags::names_a_slurm_job(const Variables& environment) const {
+  return cluster_.may_fail_over && line_.naming.run_id && !host_ &&
+         find_variable(environment, "SLURM_JOB_ID") &&
+         find_variable(environment, "SLURM_JOB_NODELIST");
+}
+
+void ClusterFlags::take_slurm_hosts(std::vector<std::string> hosts, const Variables& environment) {
+  if (names_a_slurm_job(environment)) {
+    slurm_ports_ = ports_of_job(fmt::format("slurm-{}-{}", environment.at("SLURM_JOB_ID"),
+                                            line_.naming.run_id.value_or("")));
+    for (std::string& host : expand_host_list(environment.at("SLURM_JOB_NODELIST"))) {
+      if (hosts.size() >= kMaxSlurmEndpoints) break;
+      if (std::ranges::count(hosts, host) == 0) hosts.push_back(std::move(host));
+    }
+  }
+  if (hosts.size() == 1) hosts[0] = kLoopbackAddress;
+  hosts.resize(std::min(hosts.size(), kMaxSlurmEndpoints));
+  for (std::string& host : hosts) cluster_.endpoints.push_back({std::move(host), {}});
+  host_ = cluster_.endpoints.at(0).host;
+  backend_ = Backend::kStatic;
+}
+
+void ClusterFlags::take_from_slurm(const SlurmTask& task, const Variables& environment) {
+  const bool may_join_others = names_a_slurm_job(environment) || cluster_.uses_etcd;
+  cluster_.only_joins = may_join_others && task.tasks < cluster_.min_nodes;
+  if (nodes_given_ && !cluster_.only_joins &&
+      (task.tasks < cluster_.min_nodes || task.tasks > cluster_.max_nodes)) {
     const std::string clash = fmt::format(
         "{}, but srun has started {} launchers on {} node{} (SLURM_STEP_NUM_TASKS).", *nodes_given_,
         task.tasks, task.hosts.size(), task.hosts.size() == 1 ? "" : "s");
@@ -189,11 +252,13 @@ void ClusterFlags::take_from_slurm(const SlurmTask& task) {
     cluster_.host_tasks = task.local_tasks;
   }
   if (!nodes_given_) cluster_.min_nodes = cluster_.max_nodes = task.tasks;
+  const bool has_host = host_ || cluster_.uses_etcd;
+  if (!has_host) {
+    slurm_ports_ = ports_of_job(task.step);
+    take_slurm_hosts(task.hosts, environment);
+  }
   if (!line_.naming.run_id) line_.naming.run_id = task.step;
-  if (host_) return;  // With a given host, node 0 need not be the first task.
-  is_static_ = true;
-  host_ = task.hosts.size() == 1 ? kLoopbackAddress : task.hosts[0];
-  if (!port_) cluster_.ports = ports_of_job(task.step);
+  if (has_host) return;  // With a given host, node 0 need not be the first task.
   if (!cluster_.node_rank) cluster_.node_rank = task.task;
   if (std::ssize(task.hosts) == task.tasks) cluster_.expected_hosts = task.hosts;
 }
@@ -205,7 +270,8 @@ void ClusterFlags::finalize_single_node() {
   } catch (const Error& error) {
     cluster_.warnings.emplace_back(error.what());
   }
-  if (!is_static_) return;
+  cluster_.uses_etcd = cluster_.may_fail_over = false;
+  if (backend_ != Backend::kStatic) return;
   line_.naming.master_addr = host_;
   line_.naming.master_port = port_.value_or(0);
 }
@@ -217,11 +283,22 @@ void ClusterFlags::finalize_multi_node(const Variables& environment) {
                 "or --rdzv-endpoint HOST:PORT, with a port other than 0.",
                 nodes_given_.value_or("there are several nodes"));
   }
-  cluster_.address = host_.value_or("");
-  if (cluster_.ports.empty()) {
-    cluster_.ports = {port_.value_or(endpoint_ ? kRendezvousPort : kStaticPort)};
+  if (cluster_.endpoints.empty()) cluster_.endpoints.push_back({host_.value_or(""), {}});
+  if (!cluster_.introduces_nodes()) cluster_.endpoints.resize(1);  // Only node 0 listens.
+  const std::uint16_t usual_port = endpoint_ ? kRendezvousPort : kStaticPort;
+  for (Endpoint& endpoint : cluster_.endpoints) {
+    if (endpoint.ports.empty() && !port_) endpoint.ports = slurm_ports_;
+    if (endpoint.ports.empty()) {
+      endpoint.ports = {port_.value_or(cluster_.uses_etcd ? kEtcdPort : usual_port)};
+    }
   }
-  if (!is_static_) cluster_.node_rank.reset();  // As in torchrun.
+  if (cluster_.uses_etcd && !line_.naming.run_id) {
+    throw Error(
+        kExitUsage,
+        "--rdzv-backend is etcd, but the job has no id, so it could join another job there. "
+        "Give every node the same --rdzv-id.");
+  }
+  if (backend_ != Backend::kStatic) cluster_.node_rank.reset();  // As in torchrun.
   if (!line_.naming.run_id) line_.naming.run_id = cluster_.job;
   cluster_.job = line_.naming.run_id.value_or("");
   take_rendezvous_conf();
@@ -240,9 +317,10 @@ void ClusterFlags::finalize_multi_node(const Variables& environment) {
 }
 
 void ClusterFlags::take_rendezvous_conf() {
-  for (const std::string& entry : split_list(boost::erase_all_copy(normalized(conf_), " "))) {
-    const std::string key = entry.substr(0, entry.find('='));
-    const std::string value = entry.substr(entry.find('=') + 1);
+  for (const std::string& entry : split_list(boost::erase_all_copy(conf_, " "))) {
+    const std::string key = normalized(entry.substr(0, entry.find('=')));
+    const std::string typed = entry.substr(entry.find('=') + 1);
+    const std::string value = normalized(typed);
     const std::string source = fmt::format("{} in --rdzv-conf", key);
     if (key == "join_timeout" || key == "timeout") {
       cluster_.join_timeout = parse_duration(value, source);
@@ -251,6 +329,10 @@ void ClusterFlags::take_rendezvous_conf() {
     } else if (key == "is_host") {
       cluster_.is_host = value == "t" || value == "y" ||
                          (value != "f" && value != "n" && parse_switch(value, source));
+    } else if (cluster_.uses_etcd && key == "etcd_prefix") {
+      cluster_.etcd_prefix = typed;
+    } else if (cluster_.uses_etcd && key == "protocol") {
+      parse_endpoint(value + "://" + host_.value_or(""));  // Refuses https.
     } else if (!key.empty()) {
       cluster_.warnings.push_back(
           fmt::format("{} has no effect. ddplaunch reads join_timeout, timeout, last_call_timeout "

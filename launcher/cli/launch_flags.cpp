@@ -50,6 +50,16 @@ void add_supervision_flags(FlagSet& flags, CommandLine& line) {
              "Times to start all ranks again after a failure or a hang",
              {"PET_MAX_RESTARTS"}},
             parse_count, supervision.max_restarts);
+  flags.add({"--snapshot-percent",
+             "N",
+             "Share of the time for snapshots in memory, from which a restart resumes. Default: 3",
+             {kSnapshotPercentVariable}},
+            parse_percent, line.settings.snapshot_percent);
+  flags.add({"--standby",
+             "on|off",
+             "Keep spare workers ready for a restart. Default: on",
+             {"DDPLAUNCH_STANDBY"}},
+            parse_switch, supervision.standby);
   flags.add({"--time-limit",
              "DURATION",
              "When to stop the job as SIGTERM does, so that a trainer saves",

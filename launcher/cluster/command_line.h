@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <chrono>
 #include <csignal>
 #include <cstdint>
@@ -14,14 +15,25 @@
 
 namespace ddplaunch {
 
+struct Endpoint {
+  std::string host;                  // As the user gave it.
+  std::vector<std::uint16_t> ports;  // A launcher there listens on the first free one.
+
+  bool operator==(const Endpoint&) const = default;
+};
+
 // How a job's launchers find each other.
 struct ClusterOptions {
   int min_nodes = 1;
   int max_nodes = 1;
-  std::optional<int> node_rank;      // If unset, the leader assigns it in order of arrival.
-  std::optional<bool> is_host;       // Whether this is node 0, if there is no node_rank.
-  std::string address;               // Node 0's address, as the user gave it.
-  std::vector<std::uint16_t> ports;  // Node 0 listens on the first free one.
+  std::optional<int> node_rank;  // If unset, the leader assigns it in order of arrival.
+  std::optional<bool> is_host;   // Whether this is node 0, if there is no node_rank.
+  // Node 0's, and then any at which a job that has lost node 0 may be. Or those of etcd's servers.
+  std::vector<Endpoint> endpoints;
+  bool uses_etcd = false;
+  std::string etcd_prefix = "/ddplaunch";
+  bool may_fail_over = false;  // Another node takes over if the leader is lost.
+  bool only_joins = false;     // This launcher replaces a lost one, and never founds the job.
   std::optional<std::string> local_address;
   std::string job = "none";
   std::string secret;
@@ -37,6 +49,12 @@ struct ClusterOptions {
   std::vector<std::string> warnings;
 
   bool spans_nodes() const { return max_nodes > 1; }
+  // Whether every launcher listens, and says where when it joins.
+  bool introduces_nodes() const { return may_fail_over || uses_etcd; }
+  // How long a node without a leader looks for the others.
+  std::chrono::milliseconds failover_timeout() const {
+    return std::min(join_timeout, 3 * heartbeat_timeout);
+  }
   // Nothing if the first launcher that can listen on the address becomes node 0.
   std::optional<bool> is_node_0() const { return node_rank ? node_rank == 0 : is_host; }
 };
@@ -76,6 +94,7 @@ struct Supervision {
   std::chrono::milliseconds time_limit{};                             // Zero is none.
   std::set<int> stop_signals{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
   std::optional<int> debug_rank;
+  bool standby = true;
 };
 
 // What the ranks are told about their job.
@@ -109,6 +128,11 @@ struct CommandLine {
   bool no_python = false;
   std::string program;
   std::vector<std::string> arguments;
+
+  // Whether the ranks may be started again, after a failure or on other nodes.
+  bool may_restart() const {
+    return supervision.max_restarts > 0 || cluster.min_nodes < cluster.max_nodes;
+  }
 };
 
 }  // namespace ddplaunch

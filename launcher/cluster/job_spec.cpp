@@ -9,7 +9,8 @@ namespace ddplaunch {
 
 namespace {
 
-std::string master_address(const JobSpec& job) {
+std::string master_address(const JobSpec& job, const proto::Start& start) {
+  if (start.master_addr) return *start.master_addr;
   const ClusterOptions& cluster = job.line.cluster;
   // On one node, a trainer's store listens on loopback only.
   if (!cluster.spans_nodes()) {
@@ -17,7 +18,7 @@ std::string master_address(const JobSpec& job) {
                                   : job.line.naming.master_addr.value_or(kLoopbackAddress);
   }
   const bool listens_elsewhere = cluster.is_node_0().value_or(false) && cluster.local_address;
-  return listens_elsewhere ? cluster.local_address.value_or("") : cluster.address;
+  return listens_elsewhere ? cluster.local_address.value_or("") : cluster.endpoints.at(0).host;
 }
 
 }  // namespace
@@ -43,7 +44,7 @@ Variables rank_variables(const JobSpec& job, int rank, const proto::Start& start
                    .world_size = start.world_size,
                    .local_rank = line.virtual_local_rank && !is_trainer ? 0 : rank,
                    .local_world_size = plan.ranks,
-                   .master_addr = master_address(job),
+                   .master_addr = master_address(job, start),
                    .master_port = start.store_port,
                    .restart_count = start.attempt},
                   variables);
@@ -51,6 +52,7 @@ Variables rank_variables(const JobSpec& job, int rank, const proto::Start& start
   // With "1", rank 0 tries to serve one, and c10d uses ours if that has the port.
   if (start.launcher_serves_store) variables[kAgentStoreVariable] = "1";
   write_settings(plan.settings, variables);
+  if (is_trainer && !start.job_uid.empty()) variables[kJobUidVariable] = start.job_uid;
   if (const auto& visible = plan.placements.at(static_cast<std::size_t>(rank)).visible_gpus) {
     variables[kVisibleGpusVariable] = *visible;
   }
@@ -110,6 +112,7 @@ proto::Join make_join_message(const JobSpec& job) {
        {"--deterministic", settings.deterministic ? "given" : "not given"},
        {"--log-every", or_unset(settings.log_every_steps)},
        {"--profile", settings.profile ? format_profiled_steps(*settings.profile) : "unset"},
+       {"--snapshot-percent", fmt::format("{}", settings.snapshot_percent)},
        {"--max-steps", or_unset(settings.max_steps)}});
   return join;
 }

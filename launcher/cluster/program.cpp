@@ -97,7 +97,10 @@ Program resolve_program(const CommandLine& line, const Variables& environment) {
     program = {.executable = python(), .arguments = {"-u", "-m", name}};
   } else if (name.ends_with(".so")) {
     require_file(name);
-    program = {.executable = find_worker(), .arguments = {name}, .is_trainer = true};
+    program = {.executable = find_worker(),
+               .arguments = {name},
+               .is_trainer = true,
+               .runs_in_worker = true};
   } else if (name.ends_with(".py") && !line.no_python) {
     require_file(name);
     program = {.executable = python(), .arguments = {"-u", name}};

@@ -17,6 +17,7 @@ struct Program {
   std::filesystem::path executable;
   std::vector<std::string> arguments;
   bool is_trainer = false;
+  bool runs_in_worker = false;  // Otherwise a trainer is linked into the executable.
   // For Python, the program that serves its store. Empty if rank 0 must serve the store.
   std::filesystem::path store_server{};
 };

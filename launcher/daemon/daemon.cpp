@@ -6,11 +6,10 @@
 
 #include "common/error.h"
 #include "common/units.h"
+#include "launcher/daemon/cluster_node.h"
 #include "launcher/daemon/control_server.h"
 #include "launcher/daemon/local_ranks.h"
 #include "launcher/daemon/requests.h"
-#include "launcher/leader/leader.h"
-#include "launcher/net/rendezvous.h"
 #include "launcher/process/signal_reader.h"
 #include "launcher/report/summary.h"
 
@@ -50,7 +49,8 @@ class Daemon {
                   .on_front_lost = [this] { on_front_lost(); }}),
         events_(output_, config_.layout.events_file()),
         ranks_({job_, config_.layout, inherited_, io_, output_}, events_,
-               [this](const auto& message) { send_to_leader(message); }) {}
+               [this](const auto& message) { node_.send_to_leader(message); }),
+        node_(io_, job_, config_.deadline, [this](const auto& message) { receive(message); }) {}
 
   proto::Ending run() {
     events_.add("job_started",
@@ -58,48 +58,13 @@ class Daemon {
     if (const auto limit = job_.line.supervision.time_limit; limit.count() > 0) {
       time_limit_.start(limit, [this] { stop_at_time_limit(); });
     }
-    if (job_.line.cluster.spans_nodes()) {
-      start_rendezvous(
-          io_, job_.line.cluster, make_join_message(job_),
-          {.on_leading = [this](Listener listener) { lead(std::move(listener)); },
-           .on_joined = [this](LinkPtr link) { follow(std::move(link)); },
-           .on_failure =
-               [this](const Error& error) {
-                 on(ending_without_ranks(error.exit_code(), error.what()));
-               },
-           .on_waiting = [this](const std::string& text) { output_.print_notice(text); }});
-    } else {
-      lead({});
-    }
+    node_.start();
     io_.run();
     return ending_;
   }
 
  private:
   using OnRankDetails = std::function<void(const std::vector<proto::RankDetails>&)>;
-
-  // Messages to our own leader also go through the event loop, so neither side is re-entered.
-  void lead(Listener listener) {
-    if (ending_.exit_code) return;
-    leader_.emplace(
-        io_, job_, std::move(listener),
-        [this](const auto& message) { post(io_, [this, message] { receive(message); }); },
-        config_.deadline);
-  }
-
-  void follow(LinkPtr link) {
-    if (ending_.exit_code) return;
-    link_ = std::move(link);
-    link_->run(job_.line.cluster.heartbeat_timeout,
-               {.on_message = [this](const auto& message) { receive(message); },
-                .on_lost = [this](const std::string& how) { on_leader_lost(how); }});
-  }
-
-  void send_to_leader(const proto::ClusterMessage& message) {
-    if (link_) link_->send(message);
-    if (!leader_ || has_left_) return;
-    post(io_, [leader = &*leader_, message] { leader->receive_from_own_node(message); });
-  }
 
   void receive(const proto::ClusterMessage& message) {
     std::visit([this](const auto& specific) { on(specific); }, message);
@@ -118,11 +83,12 @@ class Daemon {
                                    {"nodes", start.nodes},
                                    {"world_size", start.world_size}});
     }
-    ranks_.start(start, leader_ ? leader_->take_store() : FileDescriptor());
+    ranks_.start(start, node_.take_store());
   }
 
   void on(const proto::Signal& signal) {
     is_stopping_ = is_stopping_ || signal.signal != 0;
+    if (signal.order == proto::StopOrder::kSaveAndStop) node_.forbid_failover();
     ranks_.signal(signal);
   }
 
@@ -132,8 +98,8 @@ class Daemon {
 
   void on(const proto::Ending& ending) {
     if (ending_.exit_code) return;
-    if (ending.exit_code && link_) link_->close();
-    ranks_.end();
+    ranks_.end(/*is_last=*/ending.exit_code.has_value());
+    if (!node_.has_leader()) drop_queries();
     const auto summary = print_summary(ending);
     if (ending.exit_code) {
       finish(ending, summary);
@@ -168,30 +134,25 @@ class Daemon {
                                        ending.exit_code.value_or(0),
                                        config_.directory->path().string(), errno_text()));
     }
-    for (const auto& [id, answer] : std::exchange(queries_, {})) answer({});
-    const auto write_and_close = [this] {
+    drop_queries();
+    node_.close([this] {
       if (must_exit_soon_) final_write_timer_.start(kFinalWriteTimeout, [this] { close(); });
       output_.when_written([this] { close(); });
-    };
-    leader_ && !has_left_ ? leader_->when_disconnected(write_and_close) : write_and_close();
+    });
+  }
+
+  void drop_queries() {
+    for (const auto& [id, answer] : std::exchange(queries_, {})) answer({});
   }
 
   void close() {
     if (!std::exchange(is_closing_, true)) control_.close(own_status(), [this] { io_.stop(); });
   }
 
-  // Kills the ranks at once, since the other nodes may be continuing without them.
-  void on_leader_lost(const std::string& how) {
-    const std::string headline =
-        fmt::format("node 0 at {} was lost: {}", job_.line.cluster.address, how);
-    on(proto::Ending{.exit_code = kExitLauncherFailed,
-                     .headline = headline,
-                     .summary = "root cause: " + headline});
-  }
-
   // Ends only this node. The other nodes see it as lost.
   void leave(int signal) {
-    has_left_ = must_exit_soon_ = true;
+    node_.leave();
+    must_exit_soon_ = true;
     on(ending_without_ranks(kExitSignalBase + signal,
                             fmt::format("stopped by {}.", signal_name(signal))));
   }
@@ -223,10 +184,11 @@ class Daemon {
       if (must_exit_soon_ && !final_write_timer_.is_running()) {
         final_write_timer_.start(kFinalWriteTimeout, [this] { close(); });
       }
-    } else if (!leader_ && !ranks_.has_started()) {
-      leave(signal);  // The job does not depend on this node yet.
+    } else if (!node_.is_leader() && (!ranks_.has_started() || !node_.has_leader())) {
+      leave(signal);  // The job does not depend on this node.
     } else {
-      send_to_leader(proto::StopRequested{signal});
+      node_.forbid_failover();
+      node_.send_to_leader(proto::StopRequested{signal});
     }
   }
 
@@ -247,12 +209,12 @@ class Daemon {
   }
 
   void query(bool wants_stacks, const OnRankDetails& done) {
-    if (ending_.exit_code || (!leader_ && !link_)) {
+    if (ending_.exit_code || !node_.has_leader()) {
       done({});
       return;
     }
     queries_[++queries_made_] = done;
-    send_to_leader(proto::Query{queries_made_, wants_stacks});
+    node_.send_to_leader(proto::Query{queries_made_, wants_stacks});
   }
 
   void reply_with_status(const ControlServer::Answer& answer) {
@@ -283,8 +245,7 @@ class Daemon {
   SignalReader signals_;
   EventLog events_;
   LocalRanks ranks_;
-  std::optional<Leader> leader_;  // Only on node 0. Other nodes have `link_` to it.
-  LinkPtr link_;
+  ClusterNode node_;
   std::map<std::uint64_t, OnRankDetails> queries_;
   std::uint64_t queries_made_ = 0;
   proto::Ending ending_;
@@ -293,7 +254,6 @@ class Daemon {
   bool is_stopping_ = false;
   bool must_exit_soon_ = false;
   bool is_closing_ = false;
-  bool has_left_ = false;
 };
 
 }  // namespace

@@ -8,6 +8,7 @@
 #include "common/error.h"
 #include "launcher/daemon/requests.h"
 #include "launcher/process/descendants.h"
+#include "proto/snapshot_memory.h"
 
 namespace ddplaunch {
 namespace {
@@ -16,6 +17,8 @@ namespace {
 constexpr std::chrono::milliseconds kGraceForLeftovers(500);
 // A rank looks stopped for less than this when a debugger attaches or the whole job is suspended.
 constexpr std::chrono::milliseconds kStoppedWarningDelay(1000);
+// Standbys start after the ranks have, so that they neither slow that down nor burden a short job.
+constexpr std::chrono::milliseconds kStandbyDelay(2000);
 
 }  // namespace
 
@@ -23,9 +26,11 @@ LocalRanks::LocalRanks(const Attempt::Config& config, EventLog& events, Send to_
     : config_(config),
       events_(events),
       to_leader_(std::move(to_leader)),
+      lasting_{{config.job, config.inherited}},
       save_requests_(config.io),
       progress_(config.io, config.output, config.job),
-      stop_notice_(config.io) {}
+      stop_notice_(config.io),
+      standby_timer_(config.io) {}
 
 std::vector<proto::RankStatus> LocalRanks::status() const {
   return attempt_ ? attempt_->status() : std::vector<proto::RankStatus>();
@@ -33,8 +38,10 @@ std::vector<proto::RankStatus> LocalRanks::status() const {
 
 void LocalRanks::start(const proto::Start& start, FileDescriptor store) {
   try {
-    attempt_ = std::make_shared<Attempt>(config_, start, std::move(store));
+    keep_memory_for(start.job_uid);
+    attempt_ = std::make_shared<Attempt>(config_, start, std::move(store), lasting_);
   } catch (const Error& error) {
+    lasting_.standbys.dismiss();
     end_descendants({});
     to_leader_(proto::CannotStart{error.exit_code(), error.what()});
     return;
@@ -49,6 +56,22 @@ void LocalRanks::start(const proto::Start& start, FileDescriptor store) {
   }
   // Spawning resets SIGCHLD's action, which drops a pending one.
   post(config_.io, [this] { reap(0); });
+  standby_timer_.start(kStandbyDelay, [this, start] {
+    lasting_.standbys.start(start);
+    reap(0);
+  });
+}
+
+// A launcher that was cut off may find a new job of the same id, to which its snapshots are
+// foreign.
+void LocalRanks::keep_memory_for(const std::string& job_uid) {
+  const CommandLine& line = config_.job.line;
+  if (!config_.job.program.is_trainer || !line.may_restart() ||
+      line.settings.snapshot_percent == 0) {
+    return;
+  }
+  if (std::exchange(job_uid_, job_uid) == job_uid) return;
+  lasting_.snapshots = proto::create_snapshot_memory(line.cluster.secret, job_uid);
 }
 
 void LocalRanks::signal(const proto::Signal& signal) const {
@@ -72,13 +95,19 @@ void LocalRanks::ask_to_save(const SaveRequests::Answer& answer) {
   save_requests_.add(attempt_, answer);
 }
 
-void LocalRanks::end() {
+void LocalRanks::end(bool is_last) {
+  standby_timer_.cancel();
+  if (is_last) {
+    lasting_.standbys.dismiss();
+    lasting_.snapshots = {};
+  }
   if (!std::exchange(is_running_, false)) return;
   progress_.stop(/*leave_line=*/false);
   // Ranks are still alive here if the job has ended without them.
   attempt_->ask_to_stop({SIGKILL, proto::StopOrder::kAbandon});
   attempt_->stop_serving_store();
-  end_descendants(kGraceForLeftovers);
+  end_descendants(kGraceForLeftovers, lasting_.standbys.pids());
+  post(config_.io, [this] { reap(0); });  // The wait may have taken a standby's SIGCHLD.
   attempt_->finish();
   save_requests_.close();
 }
@@ -91,6 +120,7 @@ void LocalRanks::reap(pid_t first) {
                   ? first
                   : waitpid(-1, &status, kAnyChange);
   for (; pid > 0; pid = waitpid(-1, &status, kAnyChange)) {
+    if (WIFEXITED(status) || WIFSIGNALED(status)) lasting_.standbys.forget(pid);
     if (const auto rank = is_running_ ? attempt_->rank_of(pid) : std::nullopt) {
       on_rank_changed(*rank, pid, status);
     }

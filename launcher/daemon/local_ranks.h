@@ -31,23 +31,27 @@ class LocalRanks {
   void report_status(const proto::StatusRequest& request);
   void ask_to_save(const SaveRequests::Answer& answer);
   // Ends whatever is left of the attempt.
-  void end();
+  void end(bool is_last);
 
   // `first` is the child that a SIGCHLD has named, or 0.
   void reap(pid_t first);
 
  private:
+  void keep_memory_for(const std::string& job_uid);
   void on_rank_changed(int rank, pid_t pid, int wait_status);
   void warn_of_stopped_ranks();
 
   Attempt::Config config_;
   EventLog& events_;
   Send to_leader_;
+  Attempt::Lasting lasting_;
+  std::string job_uid_;
   std::shared_ptr<Attempt> attempt_;
   bool is_running_ = false;
   SaveRequests save_requests_;
   ProgressDisplay progress_;
   Timer stop_notice_;
+  Timer standby_timer_;
   std::set<pid_t> newly_stopped_;
 };
 

@@ -1,9 +1,11 @@
 #include "launcher/leader/leader.h"
 
+#include <algorithm>
 #include <boost/algorithm/string/predicate.hpp>
 #include <utility>
 
 #include "common/error.h"
+#include "common/random.h"
 #include "common/units.h"
 #include "launcher/report/summary.h"
 
@@ -28,49 +30,83 @@ Policy policy_of(const JobSpec& job) {
 
 }  // namespace
 
-Leader::Leader(boost::asio::io_context& io, const JobSpec& job, Listener listener,
-               Nodes::Send to_own_node,
-               std::optional<std::chrono::steady_clock::time_point> deadline)
-    : io_(io),
-      job_(job),
-      cluster_(job.line.cluster),
-      address_(listener.socket ? listener.address : kLoopbackAddress),
-      membership_(cluster_, make_join_message(job)),
-      nodes_(io, std::move(to_own_node)),
-      supervisor_(policy_of(job)),
-      hang_detector_(io, nodes_, job.line.supervision.hang_timeout, job.program.is_trainer,
+Leader::Leader(Config config, const std::optional<proto::JobState>& inherited,
+               const proto::JobHistory& seen)
+    : io_(config.io),
+      job_(config.job),
+      cluster_(job_.line.cluster),
+      address_(config.self.address),
+      arbiter_(config.arbiter),
+      joined_(cluster_, make_join_message(job_), config.self),
+      nodes_(io_, std::move(config.to_own_node)),
+      supervisor_(policy_of(job_)),
+      hang_detector_(io_, nodes_, job_.line.supervision.hang_timeout, job_.program.is_trainer,
                      [this](const Hang& hang, const std::string& messages) {
                        const auto rank = static_cast<std::size_t>(hang.stuck_ranks[0].rank);
                        if (!check_messages_.empty()) check_messages_.at(rank) = messages;
                        handle(hang);
                      }),
-      serves_store_(can_serve_store(job)) {
-  if (listener.socket) {
-    acceptor_.emplace(io, std::move(listener), cluster_,
-                      [this](const LinkPtr& link, const proto::Join& join) { admit(link, join); });
+      serves_store_(can_serve_store(job_)) {
+  if (config.deadline) {
+    const auto left = *config.deadline - std::chrono::steady_clock::now();
+    deadline_.start(ceil<std::chrono::milliseconds>(left), [this] { hang_detector_.report(); });
   }
-  if (deadline) {
-    deadline_.start(
-        std::chrono::ceil<std::chrono::milliseconds>(*deadline - std::chrono::steady_clock::now()),
-        [this] { hang_detector_.report(); });
+  if (inherited) {
+    has_taken_over_ = true;
+    history_.uid = inherited->history.uid;
+    carry_on(inherited->history);
+    carry_on(seen);
+    agreed_ = inherited->members;
+    for (const proto::Peer& member : inherited->members) awaited_.insert(member.id);
+    awaited_.erase(config.self.id);
+    takeover_timer_.start(cluster_.heartbeat_timeout, [this] {
+      awaited_.clear();
+      start_if_ready();
+    });
   }
   await_nodes();
 }
 
-void Leader::admit(const LinkPtr& link, const proto::Join& join) {
-  const auto reason =
-      stage_ == Stage::kFinished ? "the job has ended." : membership_.reason_to_refuse(join);
+// The old leader may have started an attempt on some nodes only.
+void Leader::carry_on(const proto::JobHistory& history) {
+  if (!has_taken_over_ || history.uid != history_.uid) return;
+  history_.attempts = std::max(history_.attempts, history.attempts);
+  history_.restarts = std::max(history_.restarts, history.restarts);
+  supervisor_.set_restarts(history_.restarts);
+}
+
+void Leader::admit(const LinkPtr& link, const proto::Join& join,
+                   const proto::Introduction& introduction) {
+  const proto::Peer& peer = introduction.peer;
+  // Only one launcher can listen at an address, so the one that had it before is gone.
+  const auto earlier = std::ranges::find_if(joined_.members(), [&](const auto& entry) {
+    const proto::Peer& other = entry.second.peer;
+    return entry.first != 0 && peer.port != 0 && other.address == peer.address &&
+           other.port == peer.port;
+  });
+  if (earlier != joined_.members().end()) on_node_lost(earlier->first, "it has joined again.");
+  const auto reason = stage_ == Stage::kFinished ? "the job has ended."
+                                                 : joined_.reason_to_refuse(join, has_begun());
   if (reason) {
     link->send(ending_without_ranks(kExitUsage, *reason));
     // Before the first attempt, fail the job: the others would wait for a node that cannot join.
     // After that, they keep running.
-    if (attempts_ == 0 && !membership_.is_full()) give_up(kExitUsage, *reason);
+    if (!has_begun() && !joined_.is_full()) give_up(kExitUsage, *reason);
     return;
   }
-  const int member = membership_.add(join);
+  if (cluster_.introduces_nodes()) link->send(proto::Admitted{});
+  const int member = joined_.add(join, peer);
   nodes_.add(member, link);
+  carry_on(introduction.history);
+  awaited_.erase(peer.id);
   link->run(cluster_.heartbeat_timeout,
-            {.on_message = [this, member](const auto& message) { receive(member, message); },
+            {.on_message =
+                 [this, member, weak = std::weak_ptr(link)](const auto& message) {
+                   const auto* vote = std::get_if<proto::Vote>(&message);
+                   if (vote != nullptr && arbiter_ != nullptr)
+                     arbiter_->on_vote(weak.lock(), *vote);
+                   receive(member, message);
+                 },
              .on_lost = [this, member](const std::string& how) { on_node_lost(member, how); }});
   if (stage_ == Stage::kRendezvous) {
     start_if_ready();
@@ -83,32 +119,47 @@ void Leader::admit(const LinkPtr& link, const proto::Join& join) {
 }
 
 void Leader::on_node_lost(int member, const std::string& how) {
-  const Membership::Member lost = membership_.members().at(member);
-  membership_.remove(member);
+  const NodeList::Member lost = joined_.members().at(member);
+  joined_.remove(member);
   if (stage_ == Stage::kRunning && lost.assignment) {
-    handle(NodeLost{.node = lost.assignment->node_rank,
-                    .first_rank = lost.assignment->first_rank,
-                    .ranks = lost.join.ranks,
-                    .how = how,
-                    .enough_nodes_remain =
-                        cluster_.min_nodes < cluster_.max_nodes && membership_.has_enough()});
+    handle(NodeLost{
+        .node = lost.assignment->node_rank,
+        .first_rank = lost.assignment->first_rank,
+        .ranks = lost.join.ranks,
+        .how = how,
+        .enough_nodes_remain = cluster_.min_nodes < cluster_.max_nodes && joined_.has_enough()});
   }
   nodes_.remove(member);
+  start_if_ready();
+}
+
+bool Leader::has_node_at(const std::string& address, std::uint16_t port) const {
+  return std::ranges::any_of(joined_.peers(), [&](const proto::Peer& peer) {
+    return peer.address == address && peer.port == port;
+  });
+}
+
+void Leader::on_agreed(const proto::JobState& state) {
+  awaits_arbiter_ = false;
+  agreed_ = state.members;
+  start_if_ready();
 }
 
 // NOLINTBEGIN(misc-no-recursion): a restart is a new turn of the event loop.
 void Leader::await_nodes() {
   stage_ = Stage::kRendezvous;
-  if (acceptor_) {
+  if (cluster_.spans_nodes()) {
     join_timer_.start(cluster_.join_timeout, [this] {
-      if (membership_.has_enough()) {
-        start_attempt();
+      if (joined_.has_enough()) {
+        is_last_call_over_ = true;
+        awaited_.clear();
+        start_if_ready();
         return;
       }
-      give_up(kExitHang,
-              fmt::format("after {}, only {} See the others' own output, or raise --join-timeout.",
-                          format_duration(cluster_.join_timeout),
-                          membership_.describe_missing_nodes()));
+      give_up(
+          kExitHang,
+          fmt::format("after {}, only {} See the others' own output, or raise --join-timeout.",
+                      format_duration(cluster_.join_timeout), joined_.describe_missing_nodes()));
     });
     announce_missing_nodes(std::chrono::seconds(2));
   }
@@ -116,21 +167,36 @@ void Leader::await_nodes() {
 }
 
 void Leader::start_if_ready() {
-  if (membership_.is_full() || (membership_.has_enough() && attempts_ > 0)) {
+  if (stage_ != Stage::kRendezvous || !awaited_.empty() || awaits_arbiter_) return;
+  const bool is_due =
+      joined_.is_full() || (joined_.has_enough() && (has_begun() || is_last_call_over_));
+  if (is_due && !has_begun()) history_.uid = random_id();
+  // A loss is agreed on at once, even if too few nodes are left. The job can then outlive another.
+  if (arbiter_ != nullptr && has_begun() && !have_same_ids(agreed_, joined_.peers())) {
+    awaits_arbiter_ = true;
+    history_.restarts = supervisor_.restarts();
+    arbiter_->agree_on(joined_.peers(), history_);
+  } else if (is_due) {
     start_attempt();
-  } else if (membership_.has_enough() && !last_call_.is_running()) {
+  } else if (joined_.has_enough() && !last_call_.is_running()) {
     last_call_.start(cluster_.last_call, [this] {
-      if (membership_.has_enough()) start_attempt();
+      is_last_call_over_ = joined_.has_enough();
+      start_if_ready();
     });
   }
 }
 
 void Leader::announce_missing_nodes(std::chrono::milliseconds after) {
   reminder_.start(after, [this] {
-    std::string text = "waiting: " + membership_.describe_missing_nodes();
+    std::string text = "waiting: " + joined_.describe_missing_nodes();
     if (is_loopback(address_)) {
+      const std::string& given = cluster_.endpoints.at(0).host;
       text += fmt::format(" Node 0 listens on {}{}, which no other host can reach.", address_,
-                          address_ == cluster_.address ? "" : " for " + cluster_.address);
+                          address_ == given ? "" : " for " + given);
+      if (cluster_.uses_etcd) text += " Name another address with --local-addr.";
+    }
+    if (awaits_arbiter_) {
+      text = "waiting: the job goes on only if a majority of its nodes, or etcd, agrees.";
     }
     nodes_.send_to_all(proto::Notice{text});
     announce_missing_nodes(std::chrono::seconds(30));
@@ -138,7 +204,9 @@ void Leader::announce_missing_nodes(std::chrono::milliseconds after) {
 }
 
 void Leader::start_attempt() {
-  for (Timer* timer : {&join_timer_, &last_call_, &reminder_}) timer->cancel();
+  for (Timer* timer : {&join_timer_, &last_call_, &reminder_, &takeover_timer_}) timer->cancel();
+  agreed_.clear();
+  if (std::exchange(has_taken_over_, false)) nodes_.send_to_all(proto::Notice{going_on()});
   Listener store;
   try {
     store = listen_on(address_, job_.line.naming.master_port);
@@ -147,15 +215,17 @@ void Leader::start_attempt() {
     return;
   }
   store_ = std::move(store.socket);
-  const int world_size = membership_.assign_ranks(attempts_++, store.port);
+  const int world_size = joined_.assign_ranks({.attempt = history_.attempts++,
+                                               .store_port = store.port,
+                                               .launcher_serves_store = serves_store_,
+                                               .job_uid = history_.uid,
+                                               .restarts = supervisor_.restarts()});
   supervisor_.set_ranks(world_size);
   check_messages_.assign(job_.line.check ? static_cast<std::size_t>(world_size) : 0, "");
   stage_ = Stage::kRunning;
   started_ = std::chrono::steady_clock::now();
-  for (const auto& [number, member] : membership_.members()) {
-    proto::Start start = member.assignment.value_or(proto::Start());
-    start.launcher_serves_store = serves_store_;
-    nodes_.send(number, start);
+  for (const auto& [number, member] : joined_.members()) {
+    nodes_.send(number, member.assignment.value_or(proto::Start()));
   }
   hang_detector_.begin();
 }
@@ -172,8 +242,9 @@ void Leader::receive(int member, const proto::ClusterMessage& message) {
                           });
   }
   if (const auto* failure = std::get_if<proto::CannotStart>(&message)) {
-    const std::string& host = membership_.members().at(member).join.host;
-    give_up(failure->code, (acceptor_ ? fmt::format("on {}, ", host) : "") + failure->reason);
+    const std::string& host = joined_.members().at(member).join.host;
+    give_up(failure->code,
+            (cluster_.spans_nodes() ? fmt::format("on {}, ", host) : "") + failure->reason);
   }
   const auto* stop = std::get_if<StopRequested>(&message);
   if (stop != nullptr && stage_ == Stage::kRendezvous) {
@@ -185,7 +256,7 @@ void Leader::receive(int member, const proto::ClusterMessage& message) {
 }
 
 void Leader::on_exit(int member, const RankExited& exit) {
-  const auto& [join, assignment] = membership_.members().at(member);
+  const auto& [join, peer, assignment] = joined_.members().at(member);
   if (!assignment || exit.rank < assignment->first_rank) return;
   if (exit.rank >= assignment->first_rank + join.ranks) return;
   if (!check_messages_.empty()) check_messages_.at(static_cast<std::size_t>(exit.rank)) = exit.said;
@@ -204,7 +275,7 @@ void Leader::on_exit(int member, const RankExited& exit) {
 
 // A script may listen on MASTER_PORT with a server of its own, and fails at its start if we do.
 bool Leader::needs_the_stores_port(const RankExited& exit) const {
-  return serves_store_ && attempts_ == 1 && exit.failed() &&
+  return serves_store_ && history_.attempts == 1 && exit.failed() &&
          std::chrono::steady_clock::now() < started_ + kLongestStartUp &&
          boost::icontains(exit.stderr_tail, "address already in use");
 }
@@ -234,8 +305,7 @@ void Leader::perform(const Restart& action) {
   proto::Ending ending = end_attempt();
   if (!ending.culprit) ending.summary.reset();
   ending.restart = action.is_membership_change
-                       ? fmt::format("going on with {} node{}.", membership_.members().size(),
-                                     membership_.members().size() == 1 ? "" : "s")
+                       ? going_on()
                        : fmt::format("restarting: {} of at most {}.", supervisor_.restarts(),
                                      job_.line.supervision.max_restarts);
   if (std::exchange(has_given_up_store_, false)) {
@@ -248,6 +318,11 @@ void Leader::perform(const Restart& action) {
 }
 // NOLINTEND(misc-no-recursion)
 
+std::string Leader::going_on() const {
+  const std::size_t nodes = joined_.members().size();
+  return fmt::format("going on with {} node{}.", nodes, nodes == 1 ? "" : "s");
+}
+
 void Leader::perform(const Finish& /*action*/) {
   proto::Ending ending = end_attempt();
   ending.exit_code = supervisor_.outcome().exit_code();
@@ -258,7 +333,7 @@ proto::Ending Leader::end_attempt() {
   policy_timer_.cancel();
   hang_detector_.end();
   const Outcome& outcome = supervisor_.outcome();
-  const std::string host = membership_.host_of(outcome.root_cause().value_or(0));
+  const std::string host = joined_.host_of(outcome.root_cause().value_or(0));
   return {.culprit = outcome.root_cause(),
           .is_hang = outcome.hang.has_value(),
           .headline = headline(outcome, host),
@@ -271,10 +346,22 @@ void Leader::give_up(int code, const std::string& reason) {
 }
 
 void Leader::finish(const proto::Ending& ending) {
-  stage_ = Stage::kFinished;
-  for (Timer* timer : {&join_timer_, &last_call_, &reminder_, &policy_timer_}) timer->cancel();
-  hang_detector_.end();
+  stop_timers();
   nodes_.send_to_all(ending);
+}
+
+void Leader::retire() {
+  stop_timers();
+  deadline_.cancel();
+  nodes_.remove_all();
+}
+
+void Leader::stop_timers() {
+  stage_ = Stage::kFinished;
+  for (Timer* timer : {&join_timer_, &last_call_, &reminder_, &policy_timer_, &takeover_timer_}) {
+    timer->cancel();
+  }
+  hang_detector_.end();
 }
 
 }  // namespace ddplaunch

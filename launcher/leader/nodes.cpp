@@ -21,6 +21,10 @@ void Nodes::remove(int member) {
   if (links_.empty() && on_disconnected_) std::exchange(on_disconnected_, {})();
 }
 
+void Nodes::remove_all() {
+  while (!links_.empty()) remove(links_.begin()->first);
+}
+
 void Nodes::send(int member, const proto::ClusterMessage& message) const {
   if (member == 0) to_own_node_(message);
   if (const auto link = links_.find(member); link != links_.end()) link->second->send(message);

@@ -13,7 +13,7 @@
 
 namespace ddplaunch {
 
-// The leader's connections to the job's nodes, by their member numbers in the Membership.
+// The leader's connections to the job's nodes, by their member numbers in the NodeList.
 class Nodes {
  public:
   using Send = std::function<void(const proto::ClusterMessage&)>;
@@ -24,6 +24,7 @@ class Nodes {
 
   void add(int member, LinkPtr link) { links_[member] = std::move(link); }
   void remove(int member);
+  void remove_all();
 
   void send(int member, const proto::ClusterMessage& message) const;
   void send_to_all(const proto::ClusterMessage& message) const;

@@ -1,49 +1,27 @@
 #include "launcher/net/admission.h"
 
 #include <fmt/format.h>
-#include <sys/random.h>
-#include <array>
-#include <boost/hash2/sha2.hpp>
+
 #include <utility>
-#include "common/error.h"
+
+#include "common/secret.h"
 #include "launcher/net/tasks.h"
 
 namespace ddplaunch {
 
-std::string new_nonce() {
-  std::array<std::uint64_t, 2> bits{};
-  if (getrandom(bits.data(), sizeof bits, 0) != sizeof bits) {
-    throw Error(kExitLauncherFailed, "cannot get random bytes from the kernel: {}.", errno_text());
-  }
-  return fmt::format("{:016x}{:016x}", bits[0], bits[1]);
-}
-
 Proofs::Proofs(const ClusterOptions& cluster, std::string_view leaders_nonce,
                std::string_view nodes_nonce) {
-  const auto sign = [&](std::string_view side) {
-    const std::string text =
-        fmt::format("{} {:?} {:?} {:?}", side, cluster.job, leaders_nonce, nodes_nonce);
-    boost::hash2::hmac_sha2_256 hmac(reinterpret_cast<const unsigned char*>(cluster.secret.data()),
-                                     cluster.secret.size());
-    hmac.update(text.data(), text.size());
-    return to_string(hmac.result());
+  const auto proof_of = [&](std::string_view side) {
+    return sign(cluster.secret,
+                fmt::format("{} {:?} {:?} {:?}", side, cluster.job, leaders_nonce, nodes_nonce));
   };
-  of_node = sign("node");
-  of_leader = sign("leader");
-}
-
-bool is_same_proof(std::string_view one, std::string_view other) {
-  if (one.size() != other.size()) return false;
-  unsigned difference = 0;
-  for (std::size_t index = 0; index < one.size(); ++index) {
-    difference |= static_cast<unsigned char>(one[index]) ^ static_cast<unsigned char>(other[index]);
-  }
-  return difference == 0;
+  of_node = proof_of("node");
+  of_leader = proof_of("leader");
 }
 
 Acceptor::Acceptor(boost::asio::io_context& io, Listener listener, const ClusterOptions& cluster,
-                   OnJoin on_join)
-    : acceptor_(io), cluster_(cluster), on_join_(std::move(on_join)) {
+                   const proto::Join& own, OnCaller on_caller)
+    : acceptor_(io), cluster_(cluster), own_(own), on_caller_(std::move(on_caller)) {
   using boost::asio::ip::tcp;
   acceptor_.assign(listener.address.find(':') == std::string::npos ? tcp::v4() : tcp::v6(),
                    listener.socket.release());
@@ -88,7 +66,14 @@ boost::asio::awaitable<void> Acceptor::authenticate(LinkPtr link) {
                        "Check --secret-file and DDPLAUNCH_SECRET."});
   } else {
     link->send(proto::Welcome{proofs.of_leader});
-    on_join_(link, *join);
+    Caller caller{*join};
+    // A launcher with other settings may send nothing more. The leader will refuse it by name.
+    if (cluster_.introduces_nodes() && join->settings == own_.settings) {
+      const Link::Received purpose = co_await link->receive_handshake();
+      if (!std::holds_alternative<proto::ClusterMessage>(purpose)) co_return;
+      caller.purpose = std::get<proto::ClusterMessage>(purpose);
+    }
+    on_caller_(link, caller);
   }
 }
 

@@ -12,10 +12,6 @@
 
 namespace ddplaunch {
 
-// Challenge and response: two launchers prove that they have the job's secret, without sending it.
-
-std::string new_nonce();
-
 // Each HMAC is valid for one side of one connection, so an eavesdropper cannot reuse it.
 struct Proofs {
   Proofs(const ClusterOptions& cluster, std::string_view leaders_nonce,
@@ -25,17 +21,20 @@ struct Proofs {
   std::string of_leader;
 };
 
-// A comparison in constant time.
-bool is_same_proof(std::string_view one, std::string_view other);
-
-// Node 0's listening socket. It admits only peers that have the job's id and secret. Other
+// A launcher's listening socket. It admits only peers that have the job's id and secret. Other
 // connections do not affect the job.
 class Acceptor {
  public:
-  using OnJoin = std::function<void(const LinkPtr&, const proto::Join&)>;
+  struct Caller {
+    proto::Join join;
+    // Its first message after the handshake. Where no such message is due, the caller wants to
+    // join.
+    proto::ClusterMessage purpose = proto::Introduction();
+  };
+  using OnCaller = std::function<void(const LinkPtr&, const Caller&)>;
 
   Acceptor(boost::asio::io_context& io, Listener listener, const ClusterOptions& cluster,
-           OnJoin on_join);
+           const proto::Join& own, OnCaller on_caller);
 
  private:
   boost::asio::awaitable<void> accept_all();
@@ -43,7 +42,8 @@ class Acceptor {
 
   boost::asio::ip::tcp::acceptor acceptor_;
   const ClusterOptions& cluster_;
-  OnJoin on_join_;
+  const proto::Join& own_;
+  OnCaller on_caller_;
   std::list<LinkPtr> unauthenticated_;  // The oldest first.
 };
 

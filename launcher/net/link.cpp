@@ -27,6 +27,7 @@ Link::Link(boost::asio::ip::tcp::socket socket) : socket_(std::move(socket)) {
   fcntl(socket_.native_handle(), F_SETFD, FD_CLOEXEC);
   boost::system::error_code shown_on_reading;
   std::ignore = socket_.set_option(boost::asio::ip::tcp::no_delay(true), shown_on_reading);
+  peer_ = socket_.remote_endpoint(shown_on_reading);
 }
 
 void Link::send(const proto::ClusterMessage& message) {

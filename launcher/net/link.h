@@ -34,6 +34,10 @@ class Link : public std::enable_shared_from_this<Link> {
   // After the handshake. Sends heartbeats, and reports the peer lost after that long a silence.
   void run(std::chrono::milliseconds heartbeat_timeout, Listeners listeners);
   void close();
+  bool is_open() const { return socket_.is_open(); }
+
+  std::string peer_address() const { return peer_.address().to_string(); }
+  std::uint16_t peer_port() const { return peer_.port(); }
 
  private:
   boost::asio::awaitable<Received> receive(std::size_t max_bytes);
@@ -44,6 +48,7 @@ class Link : public std::enable_shared_from_this<Link> {
   void lose(const std::string& how);
 
   boost::asio::ip::tcp::socket socket_;
+  boost::asio::ip::tcp::endpoint peer_;
   std::string received_;
   std::string unsent_;
   bool is_writing_ = false;

@@ -36,7 +36,8 @@ bool mentions_lost_peer(std::string_view text) {
 
 }  // namespace
 
-Attempt::Attempt(const Config& config, const proto::Start& start, FileDescriptor store)
+Attempt::Attempt(const Config& config, const proto::Start& start, FileDescriptor store,
+                 Lasting& lasting)
     : config_(config),
       start_(start),
       status_table_(proto::StatusTable::create(config.job.plan.ranks)) {
@@ -47,7 +48,7 @@ Attempt::Attempt(const Config& config, const proto::Start& start, FileDescriptor
   if (!job.program.is_trainer) store = {};
   for (int local_rank = 0; local_rank < job.plan.ranks; ++local_rank) {
     try {
-      start_rank(local_rank, std::exchange(store, {}));
+      start_rank(local_rank, std::exchange(store, {}), lasting);
     } catch (const std::system_error& error) {
       throw start_error(start.first_rank + local_rank, job.program, error.code());
     }
@@ -68,7 +69,7 @@ void Attempt::serve_store(FileDescriptor socket) {
                         });
 }
 
-void Attempt::start_rank(int local_rank, const FileDescriptor& store) {
+void Attempt::start_rank(int local_rank, const FileDescriptor& store, Lasting& lasting) {
   const JobSpec& job = config_.job;
   const int rank = start_.first_rank + local_rank;
   Rank& started = ranks_.emplace_back();
@@ -110,8 +111,10 @@ void Attempt::start_rank(int local_rank, const FileDescriptor& store) {
   pass_fd(kReportFdVariable, report_writer);
   pass_fd(kStoreFdVariable, store);
   pass_fd(kProgressFdVariable, status_table_.memory());
+  pass_fd(kSnapshotFdVariable, lasting.snapshots);
 
-  started.pid = spawn(what, config_.inherited);
+  const auto standby = lasting.standbys.take(local_rank, what);
+  started.pid = standby ? *standby : spawn(what, config_.inherited);
   live_[started.pid] = rank;
 }
 

@@ -10,6 +10,7 @@
 #include "launcher/cluster/job_spec.h"
 #include "launcher/output/capture.h"
 #include "launcher/process/spawn.h"
+#include "launcher/process/standby.h"
 #include "launcher/process/store_server.h"
 #include "launcher/supervisor/outcome.h"
 #include "proto/control.h"
@@ -29,8 +30,14 @@ class Attempt {
     Output& output;
   };
 
+  // What the launcher keeps from one attempt to the next.
+  struct Lasting {
+    Standbys standbys;
+    FileDescriptor snapshots{};
+  };
+
   // Starts the ranks, or throws Error. A trainer's rank 0 inherits the socket `store`.
-  Attempt(const Config& config, const proto::Start& start, FileDescriptor store);
+  Attempt(const Config& config, const proto::Start& start, FileDescriptor store, Lasting& lasting);
 
   int number() const { return start_.attempt; }
   const proto::StatusTable& status_table() const { return status_table_; }
@@ -77,7 +84,7 @@ class Attempt {
   };
 
   void serve_store(FileDescriptor socket);
-  void start_rank(int local_rank, const FileDescriptor& store);
+  void start_rank(int local_rank, const FileDescriptor& store, Lasting& lasting);
   int local_rank_of(int rank) const { return rank - start_.first_rank; }
   Rank& at(int rank) { return ranks_.at(static_cast<std::size_t>(local_rank_of(rank))); }
   const Rank& at(int rank) const {

@@ -138,7 +138,9 @@ std::string describe_plan(const JobSpec& job) {
         "This is node {} of {} to {}, which meet at {} as job '{}'. Ranks are numbered as if it "
         "were alone.\n",
         cluster.node_rank ? std::to_string(*cluster.node_rank) : "?", cluster.min_nodes,
-        cluster.max_nodes, format_endpoint(cluster.address, cluster.ports.at(0)), cluster.job);
+        cluster.max_nodes,
+        format_endpoint(cluster.endpoints.at(0).host, cluster.endpoints.at(0).ports.at(0)),
+        cluster.job);
   }
   const proto::Start start{.nodes = cluster.min_nodes,
                            .world_size = job.plan.ranks,

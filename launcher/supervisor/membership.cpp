@@ -1,106 +1,209 @@
 #include "launcher/supervisor/membership.h"
 
-#include <fmt/ranges.h>
-
 #include <algorithm>
-#include <set>
 #include <utility>
-
-#include "launcher/cluster/command_line.h"
 
 namespace ddplaunch {
 namespace {
 
-std::string first_few(std::vector<std::string> names) {
-  constexpr std::size_t kMaxNames = 12;
-  const std::size_t more = names.size() - std::min(names.size(), kMaxNames);
-  names.resize(names.size() - more);
-  return fmt::format("{}{}", fmt::join(names, ", "),
-                     more > 0 ? fmt::format(" and {} more", more) : "");
-}
+using Kind = proto::Vote::Kind;
+
+// Each node waits this much longer than the one before it, so that usually only one is a candidate.
+constexpr int kTicksPerPlace = 4;
+// A proposal lists every node, so it is repeated less often than the other messages.
+constexpr int kTicksPerProposal = 3;
 
 }  // namespace
 
-Membership::Membership(ClusterOptions options, proto::Join own) : options_(std::move(options)) {
-  add(std::move(own));
+std::vector<Membership::Action> Membership::handle(const Event& event) {
+  if (!term_.has_given_up) std::visit([this](const auto& specific) { on(specific); }, event);
+  return std::exchange(actions_, {});
 }
 
-std::optional<std::string> Membership::reason_to_refuse(const proto::Join& join) const {
-  const proto::Join& own = members_.at(0).join;
-  std::vector<std::string> differences;
-  for (const auto& [name, value] : own.settings) {
-    const auto theirs = join.settings.find(name);
-    if (theirs == join.settings.end() || theirs->second == value) continue;
-    differences.push_back(fmt::format("{} is {} on {} and {} on {}", name, theirs->second,
-                                      join.host, value, own.host));
-  }
-  if (!differences.empty()) {
-    return fmt::format("{}. Give every node the same.", fmt::join(differences, "; "));
-  }
-  if (join.ranks < 1 || join.ranks > kMaxRanksPerNode || join.node_rank.value_or(0) < 0) {
-    return fmt::format("{} asks for {} ranks, which no node can have.", join.host, join.ranks);
-  }
-  for (const auto& [number, member] : members_) {
-    if (!join.node_rank || member.join.node_rank != join.node_rank) continue;
-    return fmt::format("{} and {} both have --node-rank {}. Give each node its own.",
-                       member.join.host, join.host, *join.node_rank);
-  }
-  if (!is_full()) return std::nullopt;
-  return fmt::format("the job has its {} nodes already, so {} is one too many. See --nnodes.",
-                     options_.max_nodes, join.host);
+bool Membership::needs_ticks() const {
+  return !term_.has_given_up && (term_.is_leaderless || term_.campaign || term_.promised > 0);
 }
 
-int Membership::add(proto::Join join) {
-  members_.emplace(arrivals_, Member{std::move(join)});
-  return arrivals_++;
+void Membership::on(const ChangeMembers& change) {
+  if (state_.term == 0) state_ = {.term = 1, .members = {self_}};  // This node founds the job.
+  // Ballot 0 must never get a second value.
+  if (position_of(self_.id) != 0 || term_.accepted || term_.promised > 0) return;
+  Campaign& campaign = term_.campaign.emplace();
+  campaign.value = {state_.term + 1, change.members, change.history};
+  propose(campaign);
 }
 
-std::string Membership::describe_missing_nodes() const {
-  const std::string count = fmt::format("{} of {}{} nodes ha{} joined", members_.size(),
-                                        options_.min_nodes < options_.max_nodes ? "at least " : "",
-                                        options_.min_nodes, members_.size() == 1 ? "s" : "ve");
-  std::vector<std::string> names;
-  if (!options_.node_rank) {
-    for (const auto& [number, member] : members_) names.push_back(member.join.host);
-    return fmt::format("{}: {}.", count, first_few(names));
-  }
-  std::set<std::optional<int>> present;
-  for (const auto& [number, member] : members_) present.insert(member.join.node_rank);
-  for (int node = 0; node < options_.max_nodes; ++node) {
-    if (present.contains(node)) continue;
-    const auto& hosts = options_.expected_hosts;
-    names.push_back(
-        fmt::format("node {}", node) +
-        (node < std::ssize(hosts) ? " on " + hosts[static_cast<std::size_t>(node)] : ""));
-  }
-  return fmt::format("{}. Missing: {}.", count, first_few(names));
+void Membership::on(const LeaderLost& /*lost*/) {
+  const int position = position_of(self_.id).value_or(0);
+  if (position == 0 || std::exchange(term_.is_leaderless, true)) return;
+  if (state_.members.size() == 2) return give_up();  // Every quorum includes the leader.
+  wait_for_turn(position - 1);
+  if (const auto deferred = std::exchange(term_.deferred, {})) on_prepare(*deferred);
+  if (term_.ticks_until_campaign == 0 && !term_.campaign) begin_campaign();
 }
 
-int Membership::assign_ranks(int attempt, std::uint16_t store_port) {
-  std::vector<Member*> in_order;
-  int world_size = 0;
-  for (auto& [number, member] : members_) {
-    in_order.push_back(&member);
-    world_size += member.join.ranks;
-  }
-  std::ranges::stable_sort(in_order, {},
-                           [](const Member* member) { return member->join.node_rank; });
-  proto::Start next{.attempt = attempt,
-                    .nodes = static_cast<int>(members_.size()),
-                    .world_size = world_size,
-                    .store_port = store_port};
-  hosts_by_first_rank_.clear();
-  for (Member* member : in_order) {
-    member->assignment = next;
-    hosts_by_first_rank_[next.first_rank] = member->join.host;
-    ++next.node_rank;
-    next.first_rank += member->join.ranks;
-  }
-  return world_size;
+void Membership::on(const Unreachable& unreachable) {
+  term_.unreachable.insert(unreachable.id);
+  if (term_.campaign) advance(*term_.campaign);
 }
 
-std::string Membership::host_of(int rank) const {
-  return std::prev(hosts_by_first_rank_.upper_bound(std::max(rank, 0)))->second;
+void Membership::on(const Tick& /*tick*/) {
+  if (!needs_ticks()) return;
+  // A node that still hears its leader leaves it to the leader to give up.
+  const bool decides_for_itself = term_.is_leaderless || position_of(self_.id) == 0;
+  if (decides_for_itself && ++term_.ticks_without_quorum > timing_.patience) return give_up();
+  const bool is_outbid = !term_.campaign || term_.campaign->ballot < term_.promised;
+  if (is_outbid && --term_.ticks_until_campaign <= 0) return begin_campaign();
+  if (!term_.campaign) return;
+  Campaign& campaign = *term_.campaign;
+  ++campaign.ticks;
+  if (is_quorum(campaign.answered)) ++campaign.ticks_with_quorum;
+  if (!campaign.is_proposing || campaign.ticks % kTicksPerProposal == 0) send_requests(campaign);
+  advance(campaign);
+}
+
+void Membership::on(const proto::Vote& vote) {
+  if (vote.to != self_.id) return;  // It is for a launcher that had this address before.
+  if (vote.kind == Kind::kDecided) {
+    if (vote.state && vote.state->term > state_.term) adopt(*vote.state);
+  } else if (vote.term < state_.term) {
+    send(vote.from, {.kind = Kind::kDecided, .state = state_});
+  } else if (vote.term > state_.term) {
+    send(vote.from, {.kind = Kind::kBehind});
+  } else if (is_member() && position_of(vote.from.id)) {
+    if (vote.kind == Kind::kPrepare) on_prepare(vote);
+    if (vote.kind == Kind::kPropose) on_propose(vote);
+    if (vote.kind == Kind::kPromise || vote.kind == Kind::kAccept) on_answer(vote);
+  }
+}
+
+void Membership::on_prepare(const proto::Vote& vote) {
+  // One node that has lost its connection must not replace a leader whose ranks are training.
+  if (!term_.is_leaderless && !term_.accepted) {
+    if (!term_.deferred || term_.deferred->ballot < vote.ballot) term_.deferred = vote;
+    return;
+  }
+  if (vote.ballot < term_.promised) return;
+  term_.promised = vote.ballot;
+  wait_for_turn(position_of(self_.id).value_or(0) + 1);
+  // The leader's own proposal may be chosen already, so it goes on collecting the answers.
+  if (term_.campaign && term_.campaign->ballot > 0) term_.campaign.reset();
+  send(vote.from, {.kind = Kind::kPromise,
+                   .ballot = vote.ballot,
+                   .accepted_ballot = term_.accepted_ballot,
+                   .state = term_.accepted});
+}
+
+void Membership::on_propose(const proto::Vote& vote) {
+  if (vote.ballot < term_.promised || !vote.state) return;
+  term_.promised = term_.accepted_ballot = vote.ballot;
+  term_.accepted = vote.state;
+  wait_for_turn(position_of(self_.id).value_or(0) + 1);
+  if (term_.campaign && term_.campaign->ballot > 0) term_.campaign.reset();
+  send(vote.from, {.kind = Kind::kAccept, .ballot = vote.ballot});
+}
+
+void Membership::on_answer(const proto::Vote& vote) {
+  if (!term_.campaign) return;
+  Campaign& campaign = *term_.campaign;
+  if (vote.ballot != campaign.ballot || campaign.is_proposing != (vote.kind == Kind::kAccept))
+    return;
+  campaign.answered.insert(vote.from.id);
+  if (vote.state && vote.accepted_ballot > campaign.ballot_of_value) {
+    campaign.value = vote.state;
+    campaign.ballot_of_value = vote.accepted_ballot;
+  }
+  advance(campaign);
+}
+
+// No two nodes use the same ballot, because its remainder is the node's position.
+void Membership::begin_campaign() {
+  const auto members = std::ssize(state_.members);
+  term_.promised = (term_.promised / members + 1) * members + position_of(self_.id).value_or(0);
+  send_requests(term_.campaign.emplace(Campaign{.ballot = term_.promised,
+                                                .answered = {self_.id},
+                                                .value = term_.accepted,
+                                                .ballot_of_value = term_.accepted_ballot}));
+}
+
+// NOLINTBEGIN(misc-no-recursion): a proposal follows the promises only once.
+void Membership::advance(Campaign& campaign) {
+  if (!is_quorum(campaign.answered)) return;
+  if (campaign.is_proposing) {
+    const proto::JobState next = campaign.value.value_or(state_);
+    for (const proto::Peer& member : next.members) {
+      if (member.id != self_.id) send(member, {.kind = Kind::kDecided, .state = next});
+    }
+    return adopt(next);
+  }
+  // A value that some node has accepted may be chosen already, so it must be proposed again.
+  if (campaign.value) return propose(campaign);
+  proto::JobState next{state_.term + 1, {self_}, state_.history};
+  bool awaits_others = false;
+  for (const proto::Peer& member : state_.members) {
+    if (!campaign.answered.contains(member.id)) {
+      awaits_others |= member.id != state_.members[0].id && !term_.unreachable.contains(member.id);
+    } else if (member.id != self_.id) {
+      next.members.push_back(member);
+    }
+  }
+  if (awaits_others && campaign.ticks_with_quorum < timing_.grace) return;
+  campaign.value = std::move(next);
+  propose(campaign);
+}
+
+void Membership::propose(Campaign& campaign) {
+  campaign.is_proposing = true;
+  campaign.answered = {self_.id};
+  term_.accepted = campaign.value;
+  term_.accepted_ballot = campaign.ballot;
+  send_requests(campaign);
+  advance(campaign);
+}
+// NOLINTEND(misc-no-recursion)
+
+// A repeated Prepare also tells those that have promised that their candidate is alive.
+void Membership::send_requests(const Campaign& campaign) {
+  for (const proto::Peer& member : state_.members) {
+    if (member.id == self_.id) continue;
+    if (campaign.is_proposing && !campaign.answered.contains(member.id)) {
+      send(member, {.kind = Kind::kPropose, .ballot = campaign.ballot, .state = campaign.value});
+    } else if (!campaign.is_proposing) {
+      send(member, {.kind = Kind::kPrepare, .ballot = campaign.ballot});
+    }
+  }
+}
+
+void Membership::adopt(const proto::JobState& next) {
+  state_ = next;
+  term_ = {};
+  actions_.emplace_back(Adopt{state_});
+}
+
+void Membership::give_up() {
+  term_.has_given_up = true;
+  actions_.emplace_back(GiveUp{static_cast<int>(state_.members.size())});
+}
+
+void Membership::send(const proto::Peer& to, proto::Vote vote) {
+  vote.from = self_;
+  vote.to = to.id;
+  vote.term = state_.term;
+  actions_.emplace_back(SendVote{to, std::move(vote)});
+}
+
+void Membership::wait_for_turn(int places) { term_.ticks_until_campaign = places * kTicksPerPlace; }
+
+std::optional<int> Membership::position_of(const std::string& id) const {
+  const auto found = std::ranges::find(state_.members, id, &proto::Peer::id);
+  if (found == state_.members.end()) return std::nullopt;
+  return static_cast<int>(found - state_.members.begin());
+}
+
+bool Membership::is_quorum(const std::set<std::string>& ids) const {
+  const std::size_t members = state_.members.size();
+  return 2 * ids.size() > members ||
+         (2 * ids.size() == members && ids.contains(state_.members[0].id));
 }
 
 }  // namespace ddplaunch

@@ -1,45 +1,119 @@
 #pragma once
 
+#include <cstdint>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
+#include <variant>
 #include <vector>
 
-#include "launcher/cluster/command_line.h"
 #include "proto/cluster.h"
 
+// How the launchers of a job agree on its nodes and its leader. It makes no system call: events go
+// in and actions come out. Messages may be lost, late or repeated.
 namespace ddplaunch {
 
-// The launchers that have joined, numbered in order of arrival. The leader's own launcher is 0.
+// The leader wants the job to have these nodes. It asks only while no rank is running.
+struct ChangeMembers {
+  std::vector<proto::Peer> members;
+  proto::JobHistory history{};
+};
+// This node has lost its leader, and has ended its ranks.
+struct LeaderLost {};
+// Nothing answers at this node's address, so an election need not wait for it.
+struct Unreachable {
+  std::string id;
+};
+struct Tick {};
+
+struct SendVote {
+  proto::Peer to;
+  proto::Vote vote;
+};
+// The job has a new state. This node may be missing from it.
+struct Adopt {
+  proto::JobState state;
+};
+// This node cannot reach a quorum of the `members`.
+struct GiveUp {
+  int members = 0;
+};
+
+// The members of each term choose the next term's state, with one round of Paxos. A quorum is more
+// than half of them, or exactly half with their leader, so any two quorums share a node. The leader
+// owns ballot 0, which needs no promises.
 class Membership {
  public:
-  struct Member {
-    proto::Join join;
-    std::optional<proto::Start> assignment{};  // The node's ranks in the latest attempt.
+  using Event = std::variant<ChangeMembers, LeaderLost, Unreachable, Tick, proto::Vote>;
+  using Action = std::variant<SendVote, Adopt, GiveUp>;
+
+  // In ticks.
+  struct Timing {
+    int grace = 0;     // How long a candidate with a quorum waits for the other nodes.
+    int patience = 0;  // How long a node goes on without a quorum.
   };
 
-  Membership(ClusterOptions options, proto::Join own);
+  Membership(proto::Peer self, Timing timing) : self_(std::move(self)), timing_(timing) {}
 
-  // Why a launcher cannot join this job. Nothing if it can.
-  std::optional<std::string> reason_to_refuse(const proto::Join& join) const;
-  int add(proto::Join join);
-  void remove(int member) { members_.erase(member); }
+  std::vector<Action> handle(const Event& event);
 
-  const std::map<int, Member>& members() const { return members_; }
-  bool is_full() const { return std::ssize(members_) >= options_.max_nodes; }
-  bool has_enough() const { return std::ssize(members_) >= options_.min_nodes; }
-  // As in "2 of 4 nodes have joined. Missing: nodes 1, 3."
-  std::string describe_missing_nodes() const;
-
-  // Assigns new node ranks and global ranks, and returns the world size.
-  int assign_ranks(int attempt, std::uint16_t store_port);
-  std::string host_of(int rank) const;
+  // Its term is 0 until this node has heard of a state.
+  const proto::JobState& state() const { return state_; }
+  bool is_member() const { return position_of(self_.id).has_value(); }
+  bool needs_ticks() const;
 
  private:
-  ClusterOptions options_;
-  std::map<int, Member> members_;
-  std::map<int, std::string> hosts_by_first_rank_;  // Includes nodes that have been lost.
-  int arrivals_ = 0;
+  // This node's attempt to get a state chosen.
+  struct Campaign {
+    std::int64_t ballot = 0;
+    bool is_proposing = false;  // Until then, it collects promises.
+    std::set<std::string> answered{};
+    std::optional<proto::JobState> value{};
+    std::int64_t ballot_of_value = -1;
+    int ticks = 0;
+    int ticks_with_quorum = 0;
+  };
+  // All that is forgotten when a term ends.
+  struct Term {
+    bool is_leaderless = false;
+    bool has_given_up = false;
+    std::int64_t promised = 0;
+    std::int64_t accepted_ballot = -1;
+    std::optional<proto::JobState> accepted{};
+    std::optional<proto::Vote> deferred{};  // A Prepare that came while the leader still answered.
+    std::optional<Campaign> campaign{};
+    std::set<std::string> unreachable{};
+    int ticks_until_campaign = 0;
+    int ticks_without_quorum = 0;
+  };
+
+  void on(const ChangeMembers& change);
+  void on(const LeaderLost& lost);
+  void on(const Unreachable& unreachable);
+  void on(const Tick& tick);
+  void on(const proto::Vote& vote);
+  void on_prepare(const proto::Vote& vote);
+  void on_propose(const proto::Vote& vote);
+  void on_answer(const proto::Vote& vote);
+
+  void begin_campaign();
+  void advance(Campaign& campaign);
+  void propose(Campaign& campaign);
+  void send_requests(const Campaign& campaign);
+  void adopt(const proto::JobState& next);
+  void give_up();
+  void send(const proto::Peer& to, proto::Vote vote);
+  void wait_for_turn(int places);
+
+  std::optional<int> position_of(const std::string& id) const;
+  bool is_quorum(const std::set<std::string>& ids) const;
+
+  proto::Peer self_;
+  Timing timing_;
+  proto::JobState state_;
+  Term term_;
+  std::vector<Action> actions_;
 };
 
 }  // namespace ddplaunch

@@ -66,6 +66,8 @@ class Supervisor {
   // Call before an attempt's first event.
   void set_ranks(int ranks);
 
+  // A new leader goes on from the count of the old one.
+  void set_restarts(int restarts) { restarts_ = restarts; }
   int restarts() const { return restarts_; }
   const Outcome& outcome() const { return outcome_; }
 

@@ -70,14 +70,15 @@ ensure_environment() {
   cp "$file" "$prefix/environment.yml"
 }
 
-# Debian's Slurm, Open MPI and iproute2, for the tests of clusters. Those need root's rights anyway.
+# For the tests of clusters. Those need root's rights anyway, so most of it comes from Debian.
 ensure_cluster_tools() {
-  if type slurmctld slurmd srun mpirun ip &>/dev/null; then return; fi
+  ensure_environment etcd
+  if type slurmctld slurmd srun mpirun ip pgrep &>/dev/null; then return; fi
   if [[ $EUID != 0 ]] || ! type apt-get &>/dev/null; then return; fi
-  echo "Installing Slurm, Open MPI and iproute2 with apt-get" >&2
+  echo "Installing Slurm, Open MPI, iproute2 and procps with apt-get" >&2
   apt-get update --quiet=2 >&2
   DEBIAN_FRONTEND=noninteractive apt-get install --yes --quiet=2 --no-install-recommends \
-    slurmctld slurmd slurm-client openmpi-bin iproute2 >/dev/null
+    slurmctld slurmd slurm-client openmpi-bin iproute2 procps >/dev/null
 }
 
 # A compiler that reads LibTorch's headers takes about 2 GB.

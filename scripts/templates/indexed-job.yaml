@@ -1,4 +1,5 @@
-# Two pods as one job. NOT RUN ON A CLUSTER: only its variables have been tried.
+# Three pods as one job, which goes on with two while one is replaced.
+# NOT RUN ON A CLUSTER: only its variables have been tried.
 # First: kubectl create secret generic train --from-literal=secret="$(openssl rand -hex 32)"
 apiVersion: v1
 kind: Service
@@ -16,9 +17,9 @@ metadata:
   name: train
 spec:
   completionMode: Indexed
-  completions: 2
-  parallelism: 2
-  # One failure ends every pod, so count each pod's failures apart. It needs Kubernetes 1.29.
+  completions: 3
+  parallelism: 3
+  # One failure can end every pod, so count each pod's failures apart. It needs Kubernetes 1.29.
   backoffLimitPerIndex: 6
   maxFailedIndexes: 0
   podFailurePolicy:
@@ -37,10 +38,10 @@ spec:
       containers:
         - name: train
           image: YOUR_IMAGE
-          command: [ddplaunch, --shutdown-timeout, 4m, /app/train.so]
+          command: [ddplaunch, --max-restarts, "10", --shutdown-timeout, 4m, /app/train.so]
           env:
-            - {name: PET_NNODES, value: "2"}
-            - {name: PET_MASTER_ADDR, value: train-0.train}
+            - {name: PET_NNODES, value: "2:3"}
+            - {name: PET_RDZV_ENDPOINT, value: "train-0.train,train-1.train,train-2.train"}
             - {name: PET_RDZV_ID, value: train}
             - name: PET_NODE_RANK
               valueFrom:

@@ -1,7 +1,8 @@
-# Two pods under Kubeflow's older training operator, v1. For Trainer v2, see kubeflow-trainjob.yaml.
+# Three pods under Kubeflow's older training operator, v1. For Trainer v2, see kubeflow-trainjob.yaml.
 # NOT RUN ON A CLUSTER: only its variables have been tried.
 # The operator sets PET_NNODES, PET_NODE_RANK, PET_NPROC_PER_NODE, PET_MASTER_ADDR and PET_MASTER_PORT,
 # which ddplaunch reads as torchrun does. The RANK and WORLD_SIZE that it also sets are replaced.
+# With the range in --nnodes, the job goes on with two pods while one is replaced.
 apiVersion: kubeflow.org/v1
 kind: PyTorchJob
 metadata:
@@ -20,7 +21,8 @@ spec:
           containers:
             - name: pytorch # The operator looks for this name.
               image: YOUR_IMAGE
-              command: [ddplaunch, --rdzv-id, train, --shutdown-timeout, 4m, /app/train.so]
+              command: [ddplaunch, --nnodes, "2:3", --max-restarts, "10", --rdzv-id, train,
+                        --shutdown-timeout, 4m, /app/train.so]
               resources:
                 limits:
                   nvidia.com/gpu: 8
@@ -37,6 +39,6 @@ spec:
             - name: shm
               emptyDir: {medium: Memory}
     Worker:
-      replicas: 1
+      replicas: 2
       restartPolicy: OnFailure
       template: *pod

@@ -1,6 +1,7 @@
 # Two pods under Kubeflow Trainer v2. NOT RUN ON A CLUSTER: only its variables have been tried.
 # Its torch policy sets PET_NNODES, PET_NODE_RANK, PET_NPROC_PER_NODE, PET_MASTER_ADDR and
-# PET_MASTER_PORT, which ddplaunch reads as torchrun does.
+# PET_MASTER_PORT, which ddplaunch reads as torchrun does. A failed rank restarts from memory. A failed pod
+# starts all pods again, from the disk.
 apiVersion: trainer.kubeflow.org/v1alpha1
 kind: TrainingRuntime
 metadata:
@@ -57,7 +58,7 @@ spec:
   runtimeRef: {kind: TrainingRuntime, name: ddplaunch}
   trainer:
     image: YOUR_IMAGE
-    command: [ddplaunch, --rdzv-id, train, --shutdown-timeout, 4m, /app/train.so]
+    command: [ddplaunch, --max-restarts, "10", --rdzv-id, train, --shutdown-timeout, 4m, /app/train.so]
     numNodes: 2
     resourcesPerNode:
       limits:

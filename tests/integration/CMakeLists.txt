@@ -26,6 +26,7 @@ add_executable(job_tests
   drop_in_test.cpp
   durability_test.cpp
   examples_test.cpp
+  failover_test.cpp
   hosts_test.cpp
   launcher_test.cpp
   newcomer_test.cpp
@@ -42,6 +43,7 @@ add_executable(job_tests
   shared_memory_test.cpp
   signals_test.cpp
   slurm_test.cpp
+  snapshots_test.cpp
   stand_in_test.cpp
   subgroups_test.cpp
   worker_test.cpp)
@@ -52,7 +54,7 @@ function(discover_job_tests label filter)
   gtest_discover_tests(job_tests TEST_FILTER ${filter} DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES
     PROPERTIES LABELS ${label} TIMEOUT 600)
 endfunction()
-set(cluster_tests Hosts.*:OpenMpi.*:Slurm.*:Torchrun.*)
+set(cluster_tests Failover*:Hosts.*:OpenMpi.*:Slurm.*:Torchrun.*)
 set(libtorch_tests Resume.*FormatStillOpens:Resume.SoItDoesOverGloo)
 discover_job_tests(integration "-Simulated*:StandIn.*:${cluster_tests}:${libtorch_tests}")
 discover_job_tests(libtorch ${libtorch_tests})

@@ -106,11 +106,8 @@ TEST_F(Hosts, TheRestGoOnAndTheNodeThatWasCutOffWritesNothing) {
       static_cast<pid_t>(number_after(third.await("is process "), "is process "));
   first.await("saved /");
   // At worst its launcher is frozen too, so that nothing ends its rank.
-  std::string word;
-  std::ifstream status(fmt::format("/proc/{}/status", stale_rank));
-  while (status >> word && word != "PPid:") continue;
-  pid_t daemon = 0;
-  ASSERT_TRUE(status >> daemon && daemon > 1);
+  const pid_t daemon = parent_of(stale_rank);
+  ASSERT_GT(daemon, 1);
   kill(daemon, SIGSTOP);
   cut_off(2);
   first.await("going on with 2 nodes");

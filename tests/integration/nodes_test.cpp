@@ -210,7 +210,7 @@ TEST(LostNode, IsTheRootCauseHoweverItDies) {
   }
 }
 
-TEST(LostNode, ThatIsNodeZeroEndsEvenAnElasticJob) {
+TEST(LostNode, ThatLeadsTwoEndsEvenAnElasticJob) {
   const ResumableRun run;
   const Launchers nodes("1:2", {"--max-restarts", "3", "--heartbeat-timeout", "1h", "--rdzv-conf",
                                 "last_call_timeout=600"});
@@ -218,7 +218,8 @@ TEST(LostNode, ThatIsNodeZeroEndsEvenAnElasticJob) {
   Job second = nodes.start(1, run.arguments(1, {kForEver}));
   second.await("is process");
   first.signal(SIGKILL);
-  expect_ending(second.finish(), 125, {"root cause: node 0 at 127.0.0.1 was lost"});
+  expect_ending(second.finish(), 125,
+                {"root cause: node 0 at 127.0.0.1 was lost", "With a third node"});
   first.finish();
 }
 

@@ -7,6 +7,8 @@
 
 namespace {
 
+constexpr const char* kTemplate = DDPLAUNCH_SOURCE_DIR "/scripts/templates/train.sbatch";
+
 class Slurm : public PrivateNetwork {
  protected:
   Slurm() : PrivateNetwork({"slurmctld", "slurmd", "srun", "script"}) {}
@@ -104,7 +106,7 @@ TEST_F(Slurm, TheTemplateSurvivesTheTimeLimitAndPreemptionWithTheSameBits) {
   const ResumableRun requeued;
   const std::string log = scratch_.write("job.log", "");
   Job reader({"tail", "--follow", "--lines=+1", log});
-  Words submit{"sbatch", "--output", log, DDPLAUNCH_SOURCE_DIR "/scripts/templates/train.sbatch"};
+  Words submit{"sbatch", "--nodes=2", "--chdir", scratch_.path(), "--output", log, kTemplate};
   const Words job = requeued.arguments(1, {"epochs=99999999"});
   submit.insert(submit.end(), job.begin(), job.end());
   const std::string id =
@@ -141,6 +143,41 @@ TEST_F(Slurm, TheTemplateSurvivesTheTimeLimitAndPreemptionWithTheSameBits) {
   const ResumableRun unbroken;
   unbroken.launch(2, {"epochs=99999999"}, {"--max-steps", std::to_string(requeued.newest().step)});
   requeued.expect_same_bits_as(unbroken);
+}
+
+TEST_F(Slurm, TheTemplateOutlivesItsFirstLauncherAndAnotherStepJoins) {
+  const ResumableRun run;
+  const std::string log = scratch_.write("job.log", "");
+  Job reader({"tail", "--follow", "--lines=+1", log});
+  const Words job = run.arguments(1, {"epochs=99999999", "every=50"});
+  Words submit{"sbatch",  "--nodes=2",     "--ntasks=3", "--ntasks-per-node=2",
+               "--chdir", scratch_.path(), "--output",   log,
+               kTemplate};
+  submit.insert(submit.end(), job.begin(), job.end());
+  const std::string id =
+      std::to_string(number_after(start(submit).finish().output, "Submitted batch job "));
+  const Words step{"--jobid", id, "--overlap", "-N1", "-n1"};
+
+  // Slurm's processes have ids of their own, so the signal must come from among them.
+  const long rank = number_after(reader.await("is process", 3), "rank 0 is process ");
+  start_srun(step, {"sh", "-c", R"(kill -KILL $(ps -o ppid= -p "$0"))", std::to_string(rank)})
+      .finish();
+  reader.await("going on with 2 nodes");
+  Words replace{"ddplaunch", "--nnodes=2:3", "--max-restarts=10", "--rdzv-id=slurm-" + id};
+  replace.insert(replace.end(), job.begin(), job.end());
+  Job replacement = start_srun(step, replace);
+  replacement.await("is process");
+  reader.await("at a world size of 2");
+  start({"scancel", "--signal=TERM", id}).finish();
+  EXPECT_EQ(run.inspect().code, 0);
+  // The script has found the exit code 75, although srun has lost a task.
+  EXPECT_EQ(
+      start({"timeout", "100", "sh", "-c",
+             R"sh(until [ "$(squeue -h -j "$0" -o %T)" = PENDING ]; do sleep 0.2; done)sh", id})
+          .finish()
+          .code,
+      0);
+  replacement.finish();
 }
 
 }  // namespace

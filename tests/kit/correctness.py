@@ -121,11 +121,11 @@ def profile(target: Target, jobs: Jobs) -> Figures:
 
 
 def kill_and_resume(target: Target, mode: str, jobs: Jobs) -> None:
-    def train(folder: str, *wishes: str, code: int = 0) -> str:
+    def train(folder: str, *wishes: str, code: int = 0, flags: tuple[str, ...] = ()) -> str:
         scenario = [str(target.kit / "tests/scenarios.so"), "resumable", f"dir={folder}", mode]
         batch = f"batch={max(12, target.most_ranks)}"
         return target.launch(
-            jobs, target.most_ranks, "--deterministic", *scenario, batch, *wishes, code=code
+            jobs, target.most_ranks, "--deterministic", *flags, *scenario, batch, *wishes, code=code
         )
 
     def checksums(folder: str) -> object:
@@ -136,6 +136,10 @@ def kill_and_resume(target: Target, mode: str, jobs: Jobs) -> None:
     train("killed", "every=5", "die=7", code=128 + 9)
     require("after step 5." in train("killed"), "the second run has not resumed after step 5")
     require(checksums("killed") == checksums("unbroken"), "the resumed run ends with other bits")
+    at_every_step = ("--max-restarts=1", "--snapshot-percent=100")
+    output = train("restarted", "every=5", "die=8", flags=at_every_step)
+    require("in memory, after step 8." in output, "the restart has not resumed from a snapshot")
+    require(checksums("restarted") == checksums("unbroken"), "a snapshot gives other bits")
 
 
 def place_on_gpus(target: Target, flags: list[str], scenario: str, jobs: Jobs) -> None:

@@ -8,6 +8,7 @@
 
 #include <array>
 #include <csignal>
+#include <fstream>
 #include <stdexcept>
 #include <utility>
 
@@ -137,6 +138,15 @@ long number_after(const std::string& text, const std::string& label) {
   const auto start = text.find(label);
   if (start == std::string::npos) throw std::runtime_error("no '" + label + "' in:\n" + text);
   return std::stol(text.substr(start + label.size()));
+}
+
+pid_t parent_of(pid_t child) {
+  std::string word;
+  std::ifstream status("/proc/" + std::to_string(child) + "/status");
+  while (status >> word && word != "PPid:") continue;
+  pid_t parent = 0;
+  status >> parent;
+  return parent;
 }
 
 int count_of(const std::string& text, const std::string& part) {

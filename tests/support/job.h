@@ -49,6 +49,9 @@ JobResult launch(const std::vector<std::string>& arguments,
 std::vector<std::string> shell_ranks(int ranks, const std::string& script,
                                      std::vector<std::string> flags = {});
 
+// 0 if the process is gone.
+pid_t parent_of(pid_t child);
+
 // The whole number that follows the first `label` in `text`.
 long number_after(const std::string& text, const std::string& label);
 int count_of(const std::string& text, const std::string& part);

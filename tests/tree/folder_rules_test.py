@@ -31,6 +31,7 @@ WORKER = [
     "parallel",
     "optim",
     "data",
+    "snapshot",
     "checkpoint",
     "weights",
     "compiled",

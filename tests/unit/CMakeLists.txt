@@ -9,6 +9,7 @@ add_executable(unit_tests
   epoch_order_test.cpp
   lines_test.cpp
   manifest_test.cpp
+  membership_test.cpp
   messages_test.cpp
   metric_files_test.cpp
   node_plan_test.cpp
@@ -18,6 +19,7 @@ add_executable(unit_tests
   save_plan_test.cpp
   schedulers_test.cpp
   shm_threads_test.cpp
+  snapshot_test.cpp
   stragglers_test.cpp
   stream_pass_test.cpp
   summary_test.cpp
@@ -26,6 +28,8 @@ add_executable(unit_tests
   torchrun_flags_test.cpp
   units_test.cpp
   weight_formats_test.cpp)
+# Its 10,000 schedules would take half a minute without optimization.
+set_source_files_properties(membership_test.cpp PROPERTIES COMPILE_OPTIONS -O1)
 target_link_libraries(unit_tests PRIVATE ddplaunch_launcher_parts ddplaunch_plain GTest::gmock_main)
 gtest_discover_tests(unit_tests DISCOVERY_MODE PRE_TEST PROPERTIES LABELS unit TIMEOUT 60)
 

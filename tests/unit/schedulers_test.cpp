@@ -131,11 +131,12 @@ TEST(RankSources, EachJobAndStepHasAPortOfItsOwnUnlessOneIsSet) {
 
 TEST(UnderSlurm, FlagsWinAndOneNodeIsStillOneNode) {
   const ClusterOptions own = line_under(of_srun()).cluster;
-  EXPECT_EQ(std::tie(own.max_nodes, own.node_rank, own.address, own.job),
+  EXPECT_EQ(std::tie(own.max_nodes, own.node_rank, own.endpoints.at(0).host, own.job),
             std::tuple(5, 3, "gpu08", "slurm-7.0"));
   const ClusterOptions given =
       line_under(of_srun(), {"--nnodes=2:6", "--rdzv-endpoint=head", "--rdzv-id=a"}).cluster;
-  EXPECT_EQ(std::tie(given.min_nodes, given.node_rank, given.address, given.ports[0], given.job),
+  EXPECT_EQ(std::tie(given.min_nodes, given.node_rank, given.endpoints.at(0).host,
+                     given.endpoints[0].ports[0], given.job),
             std::tuple(2, std::nullopt, "head", 29400, "a"));
   const ClusterOptions one = line_under(of_srun(), {"--nnodes=1"}).cluster;
   EXPECT_FALSE(one.spans_nodes());

@@ -103,7 +103,10 @@ TEST(TorchrunFlags, ThatCannotWorkAreRefusedByName) {
   const std::vector<std::pair<std::vector<std::string>, const char*>> cases{
       {{"--run_path"}, "--run-path works only inside torchrun"},
       {{"--logs-specs", "mine"}, "--logs-specs works only"},
-      {{"--rdzv-backend", "etcd"}, "--rdzv-backend is 'etcd'"},
+      {{"--rdzv-backend", "consul"}, "--rdzv-backend is 'consul'"},
+      {{"--nnodes=2", "--rdzv-backend=etcd", "--rdzv-endpoint=a"}, "the job has no id"},
+      {{"--nnodes=2", "--rdzv-endpoint=https://a:2379"}, "ddplaunch has no TLS"},
+      {{"--snapshot-percent", "101"}, "--snapshot-percent"},
       {{"--nnodes", "2"}, "--nnodes is 2, but nothing says where"},
       {{"-m", "--no-python"}, "--module needs Python"},
       {{"--tee", "4"}, "1 is stdout"},

@@ -51,19 +51,20 @@ std::int64_t lowest_version_for(const RankFiles& files, std::int64_t frozen) {
 
 }  // namespace
 
-Checkpointer::Checkpointer(const ProcessGroup& group, const StatusReporter& status,
+Checkpointer::Checkpointer(const World& world, const StatusReporter& status,
                            ParameterRegistry& registry, RandomStreams& random,
-                           FiniteCheck& finite_check, const std::filesystem::path& directory,
-                           const CheckpointOptions& options)
-    : group_(group),
+                           FiniteCheck& finite_check, Snapshots& snapshots,
+                           const std::filesystem::path& directory, const CheckpointOptions& options)
+    : group_(world.group()),
       status_(status),
       registry_(registry),
       random_(random),
       finite_check_(finite_check),
-      options_(checked(group, directory, options)),
+      snapshots_(snapshots),
+      options_(checked(group_, directory, options)),
       tracked_(registry),
-      base_(group, status, registry),
-      store_(group, status, directory, options.read_only),
+      base_(group_, status, registry),
+      store_(group_, world.info(), status, directory, options.read_only),
       awaits_restore_(!options.read_only && !store_.is_empty()) {}
 
 void Checkpointer::track(const std::string& name, const Trackable& what, bool per_rank) {
@@ -96,6 +97,18 @@ std::optional<FoundCheckpoint> Checkpointer::find_or_fail(Series series) {
       series == Series::kBest ? "best " : "", store_.directory().string()));
 }
 
+// Of two with the same step, the one on disk may be later, as the trainer can call save() after it.
+std::optional<FoundCheckpoint> Checkpointer::find_newest_step() {
+  auto snapshot = writer() ? snapshots_.find(store_.directory()) : std::nullopt;
+  if (!snapshot) return find_or_fail(Series::kSteps);
+  wait();
+  take_base();
+  auto on_disk = store_.newest_intact(Series::kSteps, snapshot->step);
+  if (on_disk) return on_disk;
+  last_save -= snapshot->since_save;
+  return snapshot;
+}
+
 void Checkpointer::overwrite(LoadPlan& load_plan, const std::filesystem::path& checkpoint) {
   const auto misfit = first_error(group_, [&] {
     if (load_plan.problems().empty()) return;
@@ -121,7 +134,8 @@ void Checkpointer::overwrite(LoadPlan& load_plan, const std::filesystem::path& c
 }
 
 std::optional<std::int64_t> Checkpointer::restore() {
-  auto found = find_or_fail(Series::kSteps);
+  auto found = find_newest_step();
+  has_restored_ = true;
   if (!found) {
     base_.make_final();
     awaits_restore_ = false;
@@ -184,14 +198,38 @@ std::int64_t Checkpointer::leave_out_frozen(StateDict& state) {
   return options_.trained_only ? base_.leave_out_of(state) : 0;
 }
 
-void Checkpointer::save(std::int64_t step, std::function<void()> on_disk) {
-  registry_.unreduced.require_unchanged();
-  require_can_save();
+StateDict Checkpointer::collect(std::int64_t step) const {
   StateDict state = tracked_.collect(Scope::kEverything);
   collect_random_state(random_, state.shared, state.own);
   if (best_.so_far) state.shared.push_back({kBestKey, tensor_of_number(*best_.so_far)});
   state.shared.push_back({kStepKey, tensor_of_number(step)});
-  write(std::move(state), step, std::nullopt, std::move(on_disk));
+  return state;
+}
+
+void Checkpointer::save(std::int64_t step, std::function<void()> on_disk) {
+  registry_.unreduced.require_unchanged();
+  require_can_save();
+  write(collect(step), step, std::nullopt, std::move(on_disk));
+}
+
+void Checkpointer::take_snapshot(std::int64_t step, bool can) {
+  const auto since_save = std::chrono::steady_clock::now() - last_save;
+  snapshots_.take(can, store_.directory(), step, since_save, [&](const RankInfo& place) {
+    finite_check_.check_all();
+    finite_check_.require_finite();
+    StateDict state;
+    fail_together(group_, [&] {
+      try {
+        state = collect(step);
+      } catch (const std::exception& error) {  // From one of the trainer's own functions, too.
+        throw Error("rank {} cannot save step {}: {}", group_.rank(), step, error.what());
+      }
+    });
+    leave_out_frozen(state);
+    RankFiles files = select_rank_files(state, group_, registry_, &place);
+    require_same_layout(files, group_);
+    return files;
+  });
 }
 
 void Checkpointer::write(StateDict state, std::int64_t step, std::optional<double> best,

@@ -11,6 +11,7 @@
 #include <string>
 
 #include "worker/checkpoint/frozen_base.h"
+#include "worker/checkpoint/snapshots.h"
 #include "worker/checkpoint/store.h"
 #include "worker/checkpoint/tracked.h"
 #include "worker/parallel/finite_check.h"
@@ -54,8 +55,8 @@ class BestRecord {
 class Checkpointer {
  public:
   // Collective.
-  Checkpointer(const ProcessGroup& group, const StatusReporter& status, ParameterRegistry& registry,
-               RandomStreams& random, FiniteCheck& finite_check,
+  Checkpointer(const World& world, const StatusReporter& status, ParameterRegistry& registry,
+               RandomStreams& random, FiniteCheck& finite_check, Snapshots& snapshots,
                const std::filesystem::path& directory, const CheckpointOptions& options);
 
   c10::Device device() const { return group_.device(); }
@@ -74,6 +75,17 @@ class Checkpointer {
   // Call it at the first step, so that a problem with saving shows at once and not hours later.
   void prepare_to_save();
 
+  // A trainer that saves only by calling save() may have a state that is complete only there.
+  bool allows_snapshots() const {
+    return has_restored_ && (options_.every_steps > 0 || options_.interval.count() > 0);
+  }
+  // Collective. It takes one only if `can` holds on all ranks.
+  void take_snapshot(std::int64_t step, bool can);
+
+  // When a step has last saved. A snapshot keeps this, or frequent restarts would prevent all
+  // saves.
+  std::chrono::steady_clock::time_point last_save = std::chrono::steady_clock::now();
+
  private:
   static constexpr const char* kStepKey = "ddplaunch/step";
   static constexpr const char* kBestKey = "ddplaunch/best";
@@ -81,6 +93,8 @@ class Checkpointer {
   void take_base();
   void require_can_save() const;
   std::optional<FoundCheckpoint> find_or_fail(proto::Series series);
+  std::optional<FoundCheckpoint> find_newest_step();
+  StateDict collect(std::int64_t step) const;
   void overwrite(LoadPlan& load_plan, const std::filesystem::path& checkpoint);
   void recall_best(Best goal);
   std::int64_t leave_out_frozen(StateDict& state);
@@ -92,6 +106,7 @@ class Checkpointer {
   ParameterRegistry& registry_;
   RandomStreams& random_;
   FiniteCheck& finite_check_;
+  Snapshots& snapshots_;
   CheckpointOptions options_;
   Tracked tracked_;
   FrozenBase base_;
@@ -99,6 +114,7 @@ class Checkpointer {
   BestRecord best_;
   std::optional<Best> goal_;
   bool awaits_restore_;
+  bool has_restored_ = false;
   std::set<std::string> untracked_names_;  // Names that restore() found, and that were not tracked.
   std::set<std::string> unequal_names_;    // Each has had its warning.
 };

@@ -4,6 +4,8 @@
 
 #include <algorithm>
 #include <limits>
+#include <optional>
+#include <sstream>
 #include <utility>
 
 #include "common/environment.h"
@@ -20,6 +22,7 @@ namespace fs = std::filesystem;
 constexpr const char* kLockName = ".lock";
 constexpr std::string_view kStagingPrefix = ".unfinished-";
 constexpr std::size_t kTokenChars = 16;
+constexpr std::size_t kMaxLockBytes = 300;
 
 // Rank 0 has made these names itself, so they cannot be late.
 const Patience kBriefPatience{.for_access = std::chrono::milliseconds(500)};
@@ -31,6 +34,14 @@ std::int64_t non_finite_in(const fs::path& checkpoint) try {
   const auto* unread = dynamic_cast<const FileError*>(&error);
   if (unread != nullptr && !unread->is_missing()) throw;
   return std::numeric_limits<std::int64_t>::max();
+}
+
+// The second line of the lock names the job and its attempt. Nothing if that is another job.
+std::optional<int> attempt_in_lock(const std::string& text, const std::string& job_uid) {
+  std::istringstream second_line(text.substr(std::min(text.find('\n'), text.size())));
+  std::string uid;
+  int attempt = 0;
+  return second_line >> uid >> attempt && uid == job_uid ? std::optional(attempt) : std::nullopt;
 }
 
 void create_lastingly(const fs::path& directory) {
@@ -51,9 +62,10 @@ void create_lastingly(const fs::path& directory) {
 
 }  // namespace
 
-DirectoryLock::DirectoryLock(fs::path directory) : directory_(std::move(directory)) {
+DirectoryLock::DirectoryLock(fs::path directory, const std::string& job_uid, int attempt)
+    : directory_(std::move(directory)) {
   create_lastingly(directory_);
-  take_lock();
+  take_lock(job_uid, attempt);
   remove_unfinished();
   renames_ = can_rename_directories();
 }
@@ -82,8 +94,17 @@ bool DirectoryLock::can_rename_directories() const {
   return !error;
 }
 
-void DirectoryLock::take_lock() {
+void DirectoryLock::take_lock(const std::string& job_uid, int attempt) {
   const fs::path path = directory_ / kLockName;
+  const std::optional<int> other_attempt =
+      attempt_in_lock(read_start_of(path, kMaxLockBytes), job_uid);
+  if (other_attempt > attempt) {
+    throw PeerError("the job has gone on without this node, and now saves to {} from other nodes.",
+                    directory_.string());
+  }
+  // The other attempt then finds another token before it commits, and its staging directory is
+  // gone.
+  if (other_attempt && other_attempt < attempt) unlink(path.c_str());
   lock_ = FileDescriptor(open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666));
   if (!lock_) {
     throw Error(kExitUsage,
@@ -96,7 +117,8 @@ void DirectoryLock::take_lock() {
   whole.l_type = F_WRLCK;
   if (fcntl(lock_.get(), F_OFD_SETLK, &whole) != 0) {
     if (errno == EAGAIN || errno == EACCES) {
-      const std::string holder = read_start_of(path, 200);
+      std::string holder = read_start_of(path, kMaxLockBytes);
+      holder.erase(std::min(holder.find('\n'), holder.size()));
       throw Error(
           "another job{} saves its checkpoints to {}. Wait for its end, choose another directory, "
           "or open this one with {{.read_only = true}}.",
@@ -107,7 +129,8 @@ void DirectoryLock::take_lock() {
         directory_.string(), errno_text()));
   }
   token_ = random_id();
-  const std::string text = fmt::format("{} (process {} on {})", token_, getpid(), host_name());
+  const std::string text = fmt::format("{} (process {} on {})\n{} {}\n", token_, getpid(),
+                                       host_name(), job_uid, attempt);
   if (pwrite(lock_.get(), text.data(), text.size(), 0) != std::ssize(text) ||
       ftruncate(lock_.get(), std::ssize(text)) != 0 || fsync(lock_.get()) != 0) {
     throw Error("cannot write {}: {}. Make room there.", path.string(), errno_text());

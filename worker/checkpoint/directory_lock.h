@@ -13,8 +13,10 @@ namespace ddplaunch {
 // The exclusive right to add checkpoints to a directory, and to remove them. Rank 0 holds it.
 class DirectoryLock {
  public:
-  // Creates the directory, locks it, and removes unfinished checkpoints. Throws Error.
-  explicit DirectoryLock(std::filesystem::path directory);
+  // Creates the directory, locks it, and removes unfinished checkpoints. Throws Error. It takes
+  // the lock from an earlier attempt of the same job, whose rank 0 may be frozen or cut off.
+  explicit DirectoryLock(std::filesystem::path directory, const std::string& job_uid = "",
+                         int attempt = 0);
 
   // Unique to this lock. A rank that reads the same token is seeing the same directory.
   const std::string& token() const { return token_; }
@@ -36,7 +38,7 @@ class DirectoryLock {
                   const std::set<proto::CheckpointName>& damaged) const;
 
  private:
-  void take_lock();
+  void take_lock(const std::string& job_uid, int attempt);
   void remove_unfinished() const;
   bool can_rename_directories() const;
   void require_still_ours() const;

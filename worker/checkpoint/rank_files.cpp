@@ -21,7 +21,7 @@ std::int64_t digest_of(std::string_view bytes) {
 }
 
 std::int64_t digest_of(const at::Tensor& tensor) {
-  if (why_unsavable(tensor)) return 0;  // The snapshot will say that.
+  if (why_unsavable(tensor)) return 0;  // The save will say that.
   const at::Tensor values =
       (tensor.nbytes() > kMaxHashedBytes ? checksum_of(tensor) : tensor.detach())
           .cpu()
@@ -70,7 +70,7 @@ void add_entry(const Entry& entry, std::map<std::string, at::Tensor>& file) {
 }  // namespace
 
 RankFiles select_rank_files(const StateDict& state, const ProcessGroup& group,
-                            const ParameterRegistry& registry) {
+                            const ParameterRegistry& registry, const RankInfo* place) {
   const Kinds kinds(registry);
   std::vector<SaveItem> items;
   items.reserve(state.shared.size());
@@ -79,6 +79,8 @@ RankFiles select_rank_files(const StateDict& state, const ProcessGroup& group,
     items.push_back({kinds.of(entry), is_dense ? entry.tensor.nbytes() : 0});
   }
   const std::vector<SaveTo> plan = plan_save(items, group.rank(), group.size());
+  const std::vector<SaveTo> within_node =
+      place != nullptr ? plan_save(items, place->local_rank, place->local_world_size) : plan;
 
   RankFiles files;
   for (const Entry& entry : state.own) add_entry(entry, files.own);
@@ -87,6 +89,10 @@ RankFiles select_rank_files(const StateDict& state, const ProcessGroup& group,
     const bool is_replicated = items[index].kind == SaveItem::Kind::kReplicated;
     files.layout += fmt::format("{} {}\n", entry.key, is_replicated ? items[index].bytes : 0);
     files.has_shards = files.has_shards || entry.sharding != nullptr;
+    if (is_replicated && place != nullptr) {
+      if (within_node[index] == SaveTo::kSharedFile) add_entry(entry, files.replicated);
+      continue;
+    }
     if (plan[index] == SaveTo::kRankFile) add_entry(entry, files.own);
     if (plan[index] == SaveTo::kSharedFile) add_entry(entry, files.shared);
   }

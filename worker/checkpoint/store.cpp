@@ -53,14 +53,15 @@ Error unreadable(const FileError& error, int rank) {
 
 }  // namespace
 
-CheckpointStore::CheckpointStore(const ProcessGroup& group, const StatusReporter& status,
+CheckpointStore::CheckpointStore(const ProcessGroup& group, const RankInfo& info,
+                                 const StatusReporter& status,
                                  const std::filesystem::path& directory, bool read_only)
     : group_(group),
       status_(status),
       directory_(absolute(directory)),  // The trainer may chdir.
       patience_(patience_with(directory_, group, status)) {
   if (!read_only) {
-    lock_directory();
+    lock_directory(info);
     return;
   }
   fail_together(group, [&] {
@@ -73,9 +74,10 @@ CheckpointStore::CheckpointStore(const ProcessGroup& group, const StatusReporter
   });
 }
 
-void CheckpointStore::lock_directory() {
+void CheckpointStore::lock_directory(const RankInfo& info) {
   fail_together(group_, [&] {
-    if (group_.rank() == 0) lock_ = std::make_shared<DirectoryLock>(directory_);
+    if (group_.rank() == 0)
+      lock_ = std::make_shared<DirectoryLock>(directory_, info.job_uid, info.restart_count);
   });
   const std::string token = all_gather(group_, lock_ ? lock_->token() : "")[0];
   fail_together(group_, [&] {
@@ -112,9 +114,10 @@ void CheckpointStore::start_write(const RankFiles& files, const proto::Manifest&
   writer_->start(files, {lock_, manifest, keep, damaged_, std::move(on_disk)});
 }
 
-std::optional<FoundCheckpoint> CheckpointStore::newest_intact(proto::Series series) {
+std::optional<FoundCheckpoint> CheckpointStore::newest_intact(proto::Series series,
+                                                              std::int64_t lowest_number) {
   for (const proto::CheckpointName& name : list(series)) {
-    if (damaged_.contains(name)) continue;
+    if (damaged_.contains(name) || name.number < lowest_number) continue;
     const std::filesystem::path checkpoint = directory_ / name.text();
     std::optional<FoundCheckpoint> found;
     const auto damage = try_to_open(checkpoint, found);
@@ -192,6 +195,7 @@ FoundCheckpoint CheckpointStore::open(const std::filesystem::path& checkpoint) c
   }
 
   FoundCheckpoint found{.path = checkpoint,
+                        .step = manifest.step,
                         .world_size = manifest.world_size,
                         .non_finite = manifest.non_finite.value_or(0)};
   const std::string own = proto::file_name_for(proto::kRankFiles, group_.rank());

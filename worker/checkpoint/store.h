@@ -14,9 +14,11 @@ namespace ddplaunch {
 // An intact checkpoint, as one rank sees it.
 struct FoundCheckpoint {
   std::filesystem::path path;
+  std::int64_t step = 0;
   int world_size = 1;
   std::int64_t non_finite = 0;
   bool rank_is_new = false;
+  std::chrono::milliseconds since_save{};  // Of a snapshot: the age of the newest save at its time.
   StoredTensors tensors{};  // This rank's own tensors replace shared ones with the same key.
 };
 
@@ -24,7 +26,7 @@ struct FoundCheckpoint {
 class CheckpointStore {
  public:
   // Collective. Unless `read_only`, it creates the directory and locks it against other jobs.
-  CheckpointStore(const ProcessGroup& group, const StatusReporter& status,
+  CheckpointStore(const ProcessGroup& group, const RankInfo& info, const StatusReporter& status,
                   const std::filesystem::path& directory, bool read_only);
 
   const std::filesystem::path& directory() const { return directory_; }
@@ -34,8 +36,10 @@ class CheckpointStore {
   // These are collective.
   bool is_empty() const;
   // The ranks divide the work of verifying every byte. A damaged checkpoint gets a warning, and is
-  // skipped from then on. One that cannot be read is an Error, as it may be whole.
-  std::optional<FoundCheckpoint> newest_intact(proto::Series series);
+  // skipped from then on. One that cannot be read is an Error, as it may be whole. Those
+  // before `lowest_number` are not looked at.
+  std::optional<FoundCheckpoint> newest_intact(proto::Series series,
+                                               std::int64_t lowest_number = 0);
   // Returns when the tensors have been copied. Only `keep` checkpoints of the series then stay.
   void start_write(const RankFiles& files, const proto::Manifest& manifest, int keep,
                    std::function<void()> on_disk);
@@ -43,7 +47,7 @@ class CheckpointStore {
   bool has_found_damage(proto::Series series) const;
 
  private:
-  void lock_directory();
+  void lock_directory(const RankInfo& info);
   // As rank 0 sees them, newest first.
   std::vector<proto::CheckpointName> list(proto::Series series) const;
   std::optional<std::string> find_damage_in_listing(const std::filesystem::path& checkpoint) const;

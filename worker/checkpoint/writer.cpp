@@ -50,12 +50,12 @@ Writer::Writer(const ProcessGroup& group, const StatusReporter& status,
       store_(group.await([&] { return group.store_for(token_)->clone(); })) {}
 
 void Writer::reserve(const RankFiles& files) {
-  if (saves_started_ == 0) snapshot_.reserve(files);
+  if (saves_started_ == 0) host_copy_.reserve(files);
 }
 
 void Writer::start(const RankFiles& files, Task task) {
   wait();
-  snapshot_.take(files, group_);
+  host_copy_.take(files, group_);
   const std::string staging = DirectoryLock::staging_name(token_, ++saves_started_);
   writing_ = std::async(std::launch::async,
                         [this, task = std::move(task), staging] { write(task, staging); });
@@ -88,10 +88,10 @@ void Writer::write(const Task& task, const std::string& topic) const {
   }));
   Result own{start.error};
   if (own.error.empty()) {
-    own.non_finite = snapshot_.count_non_finite();
+    own.non_finite = host_copy_.count_non_finite();
     own.error = error_of(rank, [&] {
       own.files =
-          snapshot_.write(directory_ / start.staging, patience_, [&] { status_.heartbeat(); });
+          host_copy_.write(directory_ / start.staging, patience_, [&] { status_.heartbeat(); });
     });
   }
   const std::string error = agree(topic + "/end", encode_object(own), [&](const auto& messages) {

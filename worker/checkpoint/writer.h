@@ -9,7 +9,7 @@
 #include <string>
 
 #include "worker/checkpoint/directory_lock.h"
-#include "worker/checkpoint/snapshot.h"
+#include "worker/checkpoint/host_copy.h"
 #include "worker/comm/process_group.h"
 
 namespace ddplaunch {
@@ -29,9 +29,9 @@ class Writer {
   Writer(const ProcessGroup& group, const StatusReporter& status, std::filesystem::path directory,
          std::string token, Patience patience);
 
-  // Prepares the memory for a snapshot of these files, unless a snapshot has been taken already.
+  // Prepares the memory for a copy of these files, unless a save has been made already.
   void reserve(const RankFiles& files);
-  // Collective. Waits for the last write, and returns when it has taken the snapshot.
+  // Collective. Waits for the last write, and returns when it has copied the tensors.
   void start(const RankFiles& files, Task task);
 
   bool is_busy() const { return writing_.valid(); }
@@ -60,7 +60,7 @@ class Writer {
   Patience patience_;
   c10::intrusive_ptr<c10d::Store> store_;  // A separate connection, as a waiting one is blocked.
   std::int64_t saves_started_ = 0;
-  Snapshot snapshot_;
+  HostCopy host_copy_;
   std::future<void> writing_;  // Last, because its thread uses the other members.
 };
 

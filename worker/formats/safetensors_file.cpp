@@ -17,33 +17,45 @@ bool is_plain_on_host(const at::Tensor& tensor) {
 }
 
 // NOLINTNEXTLINE(misc-no-recursion): it halves the tensor until a chunk is small.
-void fill_from(const DiskFile& file, std::uint64_t offset, const Dtype& dtype,
-               const at::Tensor& host, HostBuffer& staging) {
+void fill_from(const ReadAt& read, std::uint64_t offset, const Dtype& dtype, const at::Tensor& host,
+               HostBuffer& staging) {
   const auto bytes_for = [&](const at::Tensor& part) { return dtype.bytes * part.numel(); };
   const std::uint64_t bytes = bytes_for(host);
   if (host.scalar_type() == dtype.type && is_plain_on_host(host)) {
-    file.read_at(offset, {static_cast<char*>(host.mutable_data_ptr()), bytes});
+    read(offset, {static_cast<char*>(host.mutable_data_ptr()), bytes});
   } else if (bytes <= kConversionChunkBytes) {
     char* chunk = staging.at_least(bytes);
-    file.read_at(offset, {chunk, bytes});
+    read(offset, {chunk, bytes});
     host.copy_(at::from_blob(chunk, host.sizes(), dtype.type));
   } else {
     const auto halves = host.squeeze().chunk(2);
-    fill_from(file, offset, dtype, halves[0], staging);
-    fill_from(file, offset + bytes_for(halves[0]), dtype, halves[1], staging);
+    fill_from(read, offset, dtype, halves[0], staging);
+    fill_from(read, offset + bytes_for(halves[0]), dtype, halves[1], staging);
   }
 }
 
 }  // namespace
 
 StoredTensors open_safetensors(const std::filesystem::path& path) {
-  const DiskFile file = DiskFile::open(path);
-  const std::size_t header_bytes = safetensors::header_bytes(
-      file.read_at(0, std::min(safetensors::kLengthBytes, file.size())), file.size());
+  // Opened each time, as a checkpoint of many ranks has more files than a process may hold open.
+  const auto read = [path](std::uint64_t offset, std::span<char> into) {
+    DiskFile::open(path).read_at(offset, into);
+  };
+  return open_safetensors(read, DiskFile::open(path).size());
+}
+
+StoredTensors open_safetensors(const ReadAt& read, std::uint64_t size) {
+  const auto text_at = [&](std::uint64_t offset, std::size_t bytes) {
+    std::string text(bytes, '\0');
+    read(offset, text);
+    return text;
+  };
+  const std::size_t header_bytes =
+      safetensors::header_bytes(text_at(0, std::min(safetensors::kLengthBytes, size)), size);
   const std::uint64_t data_start = safetensors::kLengthBytes + header_bytes;
   StoredTensors tensors;
-  for (auto& field : safetensors::parse_header(
-           file.read_at(safetensors::kLengthBytes, header_bytes), file.size() - data_start)) {
+  for (auto& field : safetensors::parse_header(text_at(safetensors::kLengthBytes, header_bytes),
+                                               size - data_start)) {
     if (field.dtype == nullptr) {
       const auto refuse = [name = field.name](const at::Tensor& /*host*/) {
         throw Error("'{}' has values of under 8 bits, which cannot be read.", name);
@@ -51,11 +63,10 @@ StoredTensors open_safetensors(const std::filesystem::path& path) {
       tensors[field.name] = {at::ScalarType::Undefined, std::move(field.shape), refuse};
       continue;
     }
-    // Opened each time, as a checkpoint of many ranks has more files than a process may hold open.
-    const auto fill = [path, start = data_start + field.offset, dtype = field.dtype](
+    const auto fill = [read, start = data_start + field.offset, dtype = field.dtype](
                           std::int64_t first, const at::Tensor& host) {
       HostBuffer staging;
-      fill_from(DiskFile::open(path), start + dtype->bytes * first, *dtype, host, staging);
+      fill_from(read, start + dtype->bytes * first, *dtype, host, staging);
     };
     tensors[field.name] = {field.dtype->type, std::move(field.shape), std::bind_front(fill, 0),
                            fill};

@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <map>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -15,6 +16,9 @@ namespace ddplaunch {
 
 // Reads and checks the header. Throws Error.
 StoredTensors open_safetensors(const std::filesystem::path& path);
+// The same for a file of `size` bytes that is not on disk. The tensors keep `read`.
+using ReadAt = std::function<void(std::uint64_t offset, std::span<char> into)>;
+StoredTensors open_safetensors(const ReadAt& read, std::uint64_t size);
 
 // Why safetensors cannot hold this tensor, as in "is sparse".
 std::optional<std::string> why_unsavable(const at::Tensor& tensor);

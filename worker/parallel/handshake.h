@@ -17,7 +17,7 @@ namespace ddplaunch {
 // Requests to save or to stop. They are summed in each backward's handshake, so that ctx.step
 // usually needs no collective of its own.
 struct ControlFlags {
-  using Values = std::array<std::int64_t, 4>;
+  using Values = std::array<std::int64_t, 5>;
 
   std::function<Values()> read;  // Set on all ranks or on none.
   std::optional<Values> totals;  // From the latest handshake.

@@ -273,8 +273,9 @@ Checkpoints Context::checkpoints(const std::filesystem::path& directory,
                                  const CheckpointOptions& options) {
   detail::Runtime& all = runtime();
   const auto make = [&] {
-    return std::make_shared<detail::Checkpointer>(all.group, all.status, all.registry, all.random,
-                                                  all.parallel.finite_check(), directory, options);
+    return std::make_shared<detail::Checkpointer>(all.world, all.status, all.registry, all.random,
+                                                  all.parallel.finite_check(), all.snapshots,
+                                                  directory, options);
   };
   return {all.controller, all.controller.open(options.read_only, make)};
 }

@@ -11,6 +11,7 @@
 #include "worker/runtime/step_controller.h"
 #include "worker/runtime/step_graph.h"
 #include "worker/runtime/tuning.h"
+#include "worker/status/launcher_link.h"
 
 namespace ddplaunch::detail {
 
@@ -25,8 +26,8 @@ struct Runtime {
         audit(group.rank(), settings.strict_placement),
         throughput(settings.max_steps),
         profile(group, settings),
-        controller(group, status, control, parallel.finite_check(), metrics, timer,
-                   settings.max_steps) {
+        snapshots(world, take_inherited(kSnapshotFdVariable), settings.snapshot_percent),
+        controller(status, control, parallel, snapshots, metrics, timer, settings.max_steps) {
     registry.activate();
     for (const char* const* word = argv + 1; *word != nullptr; ++word) args.emplace_back(*word);
   }
@@ -65,6 +66,7 @@ struct Runtime {
   PhaseTimer timer{status};
   Throughput throughput;
   Profile profile;
+  Snapshots snapshots;
   StepController controller;
   std::vector<std::weak_ptr<StepGraph>> step_graphs;
   bool has_stepped = false;  // In this process, which may have resumed at any step.

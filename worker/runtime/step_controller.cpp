@@ -13,7 +13,13 @@
 namespace ddplaunch {
 namespace {
 
-enum ControlFlag : std::uint8_t { kAsksToStop, kAsksToSave, kDueByTime, kStepIsLong };
+enum ControlFlag : std::uint8_t {
+  kAsksToStop,
+  kAsksToSave,
+  kDueByTime,
+  kStepIsLong,
+  kWantsSnapshot
+};
 
 // After a step this long, one more collective costs nothing. It lets a request that arrived during
 // backward be served now, and not a step later.
@@ -57,11 +63,12 @@ ControlFlags::Values StepController::own_flags() const {
       requests::stop_is_asked() || (requests::regroup_is_asked() && count_open() > 0) ? 1 : 0;
   flags[kAsksToSave] = requests::save_is_asked() ? 1 : 0;
   flags[kStepIsLong] = step_time_ > kLongStep ? 1 : 0;
+  flags[kWantsSnapshot] = wants_snapshot() ? 1 : 0;
   if (group_.rank() != 0) return flags;  // Only one rank's clock decides.
   for (const Directory& directory : directories_) {
     const auto checkpointer = directory.checkpointer.lock();
     if (!checkpointer || checkpointer->options().interval.count() == 0) continue;
-    if (Clock::now() - directory.last_save < checkpointer->options().interval) continue;
+    if (Clock::now() - checkpointer->last_save < checkpointer->options().interval) continue;
     flags[kDueByTime] = directory.number;
     break;
   }
@@ -93,7 +100,11 @@ void StepController::save_or_stop() {
   const bool is_last = max_steps_ && steps_ >= *max_steps_;
   const bool stops = is_last || totals[kAsksToStop] > 0;
   const bool saves = save_where_due(stops || totals[kAsksToSave] > 0, totals[kDueByTime]);
-  if (!stops) return;
+  if (!stops) {
+    if (totals[kWantsSnapshot] == group_.size() || snapshots_.is_due_at_every_step())
+      take_snapshot();
+    return;
+  }
   wait_for_writes();
   if (is_last && group_.rank() == 0) {
     log_info(fmt::format("step {} is the last by --max-steps.", steps_));
@@ -106,7 +117,7 @@ void StepController::resume_at(std::int64_t step, bool read_only) {
   steps_ = step;
   status_.set_step(step);
   metrics_.resume_at(step);
-  finite_check_.resume_at(step);
+  parallel_.finite_check().resume_at(step);
   if (read_only || !max_steps_ || step < *max_steps_) return;
   if (group_.rank() == 0) {
     log_info(fmt::format("--max-steps is {}, so there is no step left to take.", *max_steps_));
@@ -129,10 +140,37 @@ bool StepController::save_where_due(bool is_requested, std::int64_t number_due_b
     if (is_requested || directory.number == number_due_by_time ||
         (every > 0 && steps_ % every == 0)) {
       checkpointer->save(steps_, on_disk);
-      directory.last_save = Clock::now();
+      checkpointer->last_save = Clock::now();
     }
   }
   return is_requested && open > 0;
+}
+
+std::shared_ptr<detail::Checkpointer> StepController::subject_of_snapshots() const {
+  if (count_open() != 1) return nullptr;
+  for (const Directory& directory : directories_) {
+    const auto open = directory.checkpointer.lock();
+    if (open && open->allows_snapshots()) return open;
+  }
+  return nullptr;
+}
+
+// A restart from a snapshot would skip a checkpoint that was still being written, so that goes
+// first.
+bool StepController::wants_snapshot() const {
+  return snapshots_.is_due() && subject_of_snapshots() != nullptr &&
+         std::ranges::none_of(directories_, &Writer::is_busy, &Directory::writer);
+}
+
+void StepController::take_snapshot() {
+  const auto checkpointer = subject_of_snapshots();
+  if (!checkpointer) return;
+  if (snapshots_.is_due_at_every_step()) wait_for_writes();
+  const PhaseTimer::Scope scope(timer_, PhaseTimer::kSaving);
+  // Gradients are not saved.
+  const bool is_accumulating =
+      std::ranges::any_of(parallel_.replicas(), &Replica::has_local_gradients);
+  checkpointer->take_snapshot(steps_, wants_snapshot() && !is_accumulating);
 }
 
 void StepController::stop(int exit_code) {

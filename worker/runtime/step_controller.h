@@ -16,13 +16,14 @@ namespace ddplaunch {
 // Counts the steps. After each one, it has the ranks agree on whether to save and whether to stop.
 class StepController {
  public:
-  StepController(const ProcessGroup& group, const StatusReporter& status, ControlFlags& control,
-                 FiniteCheck& finite_check, Metrics& metrics, PhaseTimer& timer,
+  StepController(const StatusReporter& status, ControlFlags& control, DataParallel& parallel,
+                 Snapshots& snapshots, Metrics& metrics, PhaseTimer& timer,
                  std::optional<int> max_steps)
-      : group_(group),
+      : group_(parallel.group()),
         status_(status),
         control_(control),
-        finite_check_(finite_check),
+        parallel_(parallel),
+        snapshots_(snapshots),
         metrics_(metrics),
         timer_(timer),
         max_steps_(max_steps) {}
@@ -53,7 +54,6 @@ class StepController {
     std::int64_t number;
     std::weak_ptr<detail::Checkpointer> checkpointer;
     std::shared_ptr<Writer> writer;
-    Clock::time_point last_save = Clock::now();
     bool is_prepared = false;
   };
 
@@ -62,12 +62,17 @@ class StepController {
   ControlFlags::Values sum_flags();
   // Returns true if it has met a request for a save.
   bool save_where_due(bool is_requested, std::int64_t number_due_by_time);
+  // Null unless exactly one directory is open, as a snapshot must have all of the trainer's state.
+  std::shared_ptr<detail::Checkpointer> subject_of_snapshots() const;
+  bool wants_snapshot() const;
+  void take_snapshot();
   [[noreturn]] void stop(int exit_code);
 
   const ProcessGroup& group_;
   const StatusReporter& status_;
   ControlFlags& control_;
-  FiniteCheck& finite_check_;
+  DataParallel& parallel_;
+  Snapshots& snapshots_;
   Metrics& metrics_;
   PhaseTimer& timer_;
   std::optional<int> max_steps_;

@@ -92,7 +92,18 @@ SCENARIO(resumable) {
                        .read_only = wishes.has("read_only")});
   checkpoints.track("model", net).track("optimizer", *optimizer).track("loader", loader);
   checkpoints.track("epochs_ended", epochs_ended).track_per_rank("own_loss", own_loss);
+  if (wishes.has("unsavable")) {
+    const auto save = [&] {
+      if (is_last(ctx) && ctx.steps() == wishes.number("unsavable"))
+        throw std::logic_error("not now");
+      return std::string("state");
+    };
+    checkpoints.track("callback", save, [](const auto& /*state*/) {});
+  }
   if (!wishes.has("no_restore")) checkpoints.restore();
+  const std::int64_t first_step = ctx.steps();
+  const auto start = std::chrono::steady_clock::now();
+  const int accumulated = wishes.number("accumulate", 1);
   std::cout << c10::str("rank ", ctx.rank(), " is process ", getpid(), "\n");
   if (wishes.has("read_only")) {
     net->eval();
@@ -103,7 +114,7 @@ SCENARIO(resumable) {
 
   for ([[maybe_unused]] const auto epoch : loader.epochs(wishes.number("epochs", 3))) {
     for (auto& batch : loader) {
-      optimizer->zero_grad();
+      if (ctx.steps() % accumulated == 0) optimizer->zero_grad();
       const auto output = net->forward(
           batch.data + 0.1 * torch::randn({6}, ctx.shared_generator()).to(ctx.device()));
       if (is_last(ctx) && ctx.steps() + 1 == wishes.number("signal_in")) {
@@ -116,8 +127,9 @@ SCENARIO(resumable) {
                 }));
       }
       const auto loss = torch::cross_entropy_loss(output, batch.target % 3);
-      ctx.backward(loss, {.weight = batch.data.size(0)});
-      optimizer->step();
+      const bool syncs = (ctx.steps() + 1) % accumulated == 0;
+      ctx.backward(loss, {.weight = batch.data.size(0), .sync = syncs});
+      if (syncs) optimizer->step();
       own_loss += loss.nan_to_num().item<double>();
       if (wishes.has("list")) {
         const auto samples = torch::cat(ctx.all_gather(batch.target.cpu()));
@@ -126,6 +138,11 @@ SCENARIO(resumable) {
       }
       ctx.log("loss", loss);
       ctx.step();
+      if (ctx.steps() == first_step + wishes.number("tell")) {
+        std::cout << c10::str("past step ", ctx.steps(), " \n");
+      }
+      const std::chrono::milliseconds life(wishes.number("die_after_ms"));
+      if (life.count() > 0 && std::chrono::steady_clock::now() > start + life) std::raise(SIGKILL);
       misbehave(ctx, wishes, checkpoints);
     }
     auto& options = optimizer->param_groups()[0].options();

@@ -16,7 +16,7 @@
 namespace ddplaunch {
 
 // One rank's files of a checkpoint, in host memory that every save reuses.
-class Snapshot {
+class HostCopy {
  public:
   // Faults the memory in on another thread, because that takes much longer than the copy does.
   void reserve(const RankFiles& files);

@@ -1,4 +1,4 @@
-#include "worker/checkpoint/snapshot.h"
+#include "worker/checkpoint/host_copy.h"
 
 #include "common/files.h"
 #include "proto/manifest.h"
@@ -15,7 +15,7 @@ constexpr std::size_t kWriteChunkBytes = std::size_t{1} << 20U;
 
 }  // namespace
 
-void Snapshot::reserve(const RankFiles& files) {
+void HostCopy::reserve(const RankFiles& files) {
   const std::size_t bytes =
       SafetensorsPlan(files.shared).data_bytes + SafetensorsPlan(files.own).data_bytes;
   faulting_in_ =
@@ -27,7 +27,7 @@ void Snapshot::reserve(const RankFiles& files) {
       });
 }
 
-void Snapshot::take(const RankFiles& files, const ProcessGroup& group) {
+void HostCopy::take(const RankFiles& files, const ProcessGroup& group) {
   faulting_in_ = {};
   const SafetensorsPlan shared(files.shared);
   const SafetensorsPlan own(files.own);
@@ -56,7 +56,7 @@ void Snapshot::take(const RankFiles& files, const ProcessGroup& group) {
   for (const c10::Device device : group.devices()) synchronize_stream(device);
 }
 
-std::int64_t Snapshot::count_non_finite() const {
+std::int64_t HostCopy::count_non_finite() const {
   std::int64_t count = 0;
   for (const Image& image : images_) {
     for (const safetensors::Field& field : image.fields) {
@@ -69,7 +69,7 @@ std::int64_t Snapshot::count_non_finite() const {
 }
 
 // After a failed write or fsync, nobody knows what the file holds. So a retry writes all of it.
-std::vector<proto::StoredFile> Snapshot::write(const std::filesystem::path& directory,
+std::vector<proto::StoredFile> HostCopy::write(const std::filesystem::path& directory,
                                                const Patience& patience,
                                                const std::function<void()>& on_progress) const {
   std::vector<proto::StoredFile> written;
@@ -79,7 +79,7 @@ std::vector<proto::StoredFile> Snapshot::write(const std::filesystem::path& dire
   return written;
 }
 
-proto::StoredFile Snapshot::write(const Image& image, const std::filesystem::path& directory,
+proto::StoredFile HostCopy::write(const Image& image, const std::filesystem::path& directory,
                                   const std::function<void()>& on_progress) {
   DiskFile file = DiskFile::create(directory / image.name);
   proto::Checksum checksum;
