@@ -16,3 +16,4 @@ dependencies:
       - datasets==5.2.0
       - pyarrow==27.0.0
       - webdataset==1.0.2
+      - torchft==0.2.0 # The benchmark of failures.

@@ -8,7 +8,8 @@ set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 include_directories(${PROJECT_SOURCE_DIR})
 
-ddplaunch_add_trainer(workloads bench/models.cpp bench/saves.cpp bench/steps.cpp bench/workloads.cpp)
+ddplaunch_add_trainer(workloads bench/models.cpp bench/recovery.cpp bench/saves.cpp
+  bench/steps.cpp bench/workloads.cpp)
 set_target_properties(workloads PROPERTIES UNITY_BUILD ON)
 target_link_libraries(workloads PRIVATE CLI11::CLI11 fmt::fmt)
 if(DDPLAUNCH_WITH_ARROW AND DDPLAUNCH_WITH_WEBDATASET)

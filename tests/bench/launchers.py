@@ -80,16 +80,6 @@ def seconds_to_end(launcher: list[str]) -> float:
         return time.perf_counter() - start
 
 
-def seconds_to_resume(command: list[str], **variables: str) -> float:
-    """From killing a rank until both have taken a step again."""
-    with running(command, GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1", **variables) as (_, output):
-        rank = rank_lines(output)[1][0]
-        start = time.perf_counter()
-        os.kill(rank, signal.SIGKILL)
-        rank_lines(output)
-        return time.perf_counter() - start
-
-
 def megabytes_a_second(launcher: list[str]) -> float:
     writer = f"yes {'x' * 99} | head -c {OUTPUT_BYTES // 2}"
     start = time.perf_counter()
@@ -159,20 +149,3 @@ def measure_launchers(contenders: Contenders, rounds: int) -> None:
         rounds, *(partial(seconds_to_end, launcher(2)) for launcher in (ours, theirs))
     )
     report("A rank's death to the job's exit", f"{own:.3f} s", f"{peer:.2f} s", "0.2 s", own <= 0.2)
-
-    again = ["--max-restarts", "1"]
-    trainer = [*ours(2), *again, str(contenders.build_dir / "tests/workloads.so"), "restart"]
-    script = [
-        *theirs(2),
-        *again,
-        sys.executable,
-        "-u",
-        str(Path(__file__).with_name("peer_restart.py")),
-    ]
-    compare(
-        "A rank's death to the next step",
-        4,
-        partial(seconds_to_resume, trainer),
-        # Without this, torchrun's restart mostly hangs on the last attempt's keys.
-        partial(seconds_to_resume, script, TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1"),
-    )

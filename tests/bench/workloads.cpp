@@ -3,30 +3,17 @@
 #include <ddplaunch/ddplaunch.h>
 #include <fmt/ranges.h>
 #include <torch/torch.h>
-#include <unistd.h>
 
 #include <string>
 #include <vector>
 
 #include "examples/flags.h"
 #include "tests/bench/figures.h"
+#include "tests/bench/recovery.h"
 #include "tests/bench/saves.h"
 #include "tests/bench/steps.h"
 
 namespace {
-
-namespace nn = torch::nn;
-
-// As peer_restart.py.
-[[noreturn]] void train_until_killed(ddplaunch::Context& ctx) {
-  nn::Linear model(8, 8);
-  ctx.replicate(model);
-  while (true) {
-    ctx.backward(model(torch::ones({1, 8}, ctx.device())).sum());
-    if (ctx.steps() == 0) fmt::print("{} {}\n", ctx.rank(), getpid());
-    ctx.step();
-  }
-}
 
 // Prints the milliseconds for each number of bytes.
 int time_all_reduce(ddplaunch::Context& ctx) {
@@ -56,7 +43,7 @@ int train(ddplaunch::Context& ctx) {
   CLI::App app("Times a training step.", "workloads.so");
   app.add_option("workload", steps.workload)
       ->required()
-      ->check(CLI::IsMember({"mlp", "conv", "wide", "transformer", "gpt2", "resnet50", "restart",
+      ->check(CLI::IsMember({"mlp", "conv", "wide", "transformer", "gpt2", "resnet50", "recover",
                              "save", "restore", "all_reduce"}));
   app.add_option("--mode", steps.mode, "floor is forward and backward alone")
       ->check(CLI::IsMember({"default", "split", "sharded", "graph", "floor"}));
@@ -76,7 +63,7 @@ int train(ddplaunch::Context& ctx) {
   app.add_flag("--log", steps.logs, "Log the loss at each step");
   if (const auto code = parse_flags(ctx, app)) return *code;
   const std::string& name = steps.workload;
-  if (name == "restart") train_until_killed(ctx);
+  if (name == "recover") train_until_killed(ctx, directory);
   if (name == "save") return time_saves(ctx, directory);
   if (name == "restore") return weigh_restore(ctx, directory, megabytes);
   if (name == "all_reduce") return time_all_reduce(ctx);
