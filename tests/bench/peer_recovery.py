@@ -1,6 +1,6 @@
 """Trains `transformer` until it is killed. Usage: peer_recovery.py ddp|torchft DIRECTORY
 
-After each step it prints "step", the steps so far, its rank and its process id.
+At first, and after each step, it prints "step", the steps so far, its rank and its process id.
 """
 
 import itertools
@@ -47,6 +47,7 @@ def train_with_restarts(directory: Path) -> None:
         load(saved := torch.load(path))
         done = saved["step"]
     model = torch.nn.parallel.DistributedDataParallel(workload.model, gradient_as_bucket_view=True)
+    report(done, dist.get_rank())
     for step in itertools.count(done + 1):
         optimizer.zero_grad()
         backward(model)

@@ -30,6 +30,7 @@ void train_until_killed(ddplaunch::Context& ctx, const std::filesystem::path& di
   ddplaunch::AdamW optimizer(workload.model->parameters(), 1e-4);
   auto checkpoints = ctx.checkpoints(directory, {.interval = std::chrono::seconds(60)});
   checkpoints.track("model", workload.model).track("optimizer", optimizer).restore();
+  fmt::print("step {} {} {} 0 0\n", ctx.steps(), ctx.rank(), getpid());
   while (true) {
     const auto [x, y] = workload.draw_batch();
     optimizer.zero_grad();

@@ -16,9 +16,17 @@ from functools import partial
 from pathlib import Path
 from typing import IO
 
-from contenders import DEADLINE_SECONDS, TORCHRUN, TUNED_MALLOC, Contenders, print_head, print_row
+from contenders import (
+    DEADLINE_SECONDS,
+    TORCHRUN,
+    TUNED_MALLOC,
+    Contenders,
+    alternate,
+    print_head,
+    print_row,
+)
 from goals import verdict
-from launchers import medians, running, status_field
+from launchers import running, status_field
 from nodes import Command, launchers
 
 RUN_SECONDS = 120
@@ -188,37 +196,44 @@ def measure_failures(contenders: Contenders, _rounds: int) -> None:
     )
 
 
-def seconds_to_next_step(commands: Commands, kills_first_node: bool = False) -> float:
+def seconds_to_next_step(commands: Commands, kills_first_node: bool = False) -> tuple[float, float]:
+    """From a kill to the start of the next step, and to its end."""
     with training(commands) as run:
         time.sleep(SETTLE_SECONDS)
         victim = run.await_step_of(0 if kills_first_node else 1).pid
         if kills_first_node:  # Its launcher is the rank's parent.
             victim = status_field(Path(f"/proc/{victim}/status"), "PPid")
         old = {line.pid for line in run.lines}
-        start = time.perf_counter()
+        kill_time = time.perf_counter()
         os.kill(victim, signal.SIGKILL)
-        return run.await_line(lambda line: line.pid not in old).time - start
+        resumed = run.await_line(lambda line: line.pid not in old)
+        stepped = run.await_line(lambda line: line.step > resumed.step)
+        new = [line for line in run.lines if line.pid not in old and line.step == resumed.step]
+        return new[-1].time - kill_time, stepped.time - kill_time
 
 
 def measure_restarts(contenders: Contenders, rounds: int) -> None:
-    build_dir = contenders.build_dir
-    own, cold, first_node, peer = medians(
-        rounds,
-        partial(seconds_to_next_step, partial(ours, build_dir, [RESTARTS])),
-        partial(seconds_to_next_step, partial(ours, build_dir, [RESTARTS, "--standby=off"])),
-        partial(seconds_to_next_step, partial(ours_on_three_nodes, build_dir), True),
-        partial(seconds_to_next_step, with_torchrun),
-    )
-    print_head("From a kill to the end of the next step", "Seconds", "Ratio", "Goal")
-    print_row("A rank, under torchrun", f"{peer:.2f}", "", "")
-    print_row(
-        "A rank", f"{own:.3f}", f"{peer / own:.1f}x torchrun", verdict("20x", peer / own >= 20)
-    )
-    print_row("A rank, with --standby off", f"{cold:.3f}", f"{peer / cold:.1f}x torchrun", "")
-    ratio = first_node / own
-    print_row(
-        "The first of three nodes",
-        f"{first_node:.3f}",
-        f"{ratio:.1f} of a rank's",
-        verdict("3", ratio <= 3),
-    )
+    def of_ours(*flags: str) -> Callable[[], tuple[float, float]]:
+        return partial(
+            seconds_to_next_step, partial(ours, contenders.build_dir, [RESTARTS, *flags])
+        )
+
+    three_nodes = partial(ours_on_three_nodes, contenders.build_dir)
+    runs = {
+        "A rank, under torchrun": partial(seconds_to_next_step, with_torchrun),
+        "A rank": of_ours(),
+        "A rank, with --standby off": of_ours("--standby=off"),
+        "The first of three nodes": partial(seconds_to_next_step, three_nodes, True),
+    }
+    seconds = {
+        name: [statistics.median(column) for column in zip(*results, strict=True)]
+        for name, results in alternate(runs, rounds).items()
+    }
+    print_head("Seconds from a kill", "To the start of the next step", "To its end")
+    for name, figures in seconds.items():
+        print_row(name, *(f"{figure:.3f}" for figure in figures))
+    peer, own, _, first_node = seconds.values()
+    leads = (peer[column] / own[column] for column in (0, 1))
+    print_row("A rank, times as fast", *(f"{x:.1f}, goal {verdict('20', x >= 20)}" for x in leads))
+    ratios = (first_node[column] / own[column] for column in (0, 1))
+    print_row("The node, times a rank", *(f"{x:.1f}, goal {verdict('3', x <= 3)}" for x in ratios))

@@ -161,6 +161,20 @@ TEST_F(Failover, ALeaderThatIsCutOffTrainsNoFurther) {
   stop_and_expect_the_bits_of_planned_changes();
 }
 
+TEST_F(Failover, AFollowerThatIsCutOffIsLeftBehindAndJoinsAgain) {
+  mode_ = "static";
+  start_job("2:3", 3);
+  Node& follower = *members_.back();
+  members_.pop_back();
+  cut_off(follower.host);
+  EXPECT_EQ(await_attempt().host, 0);
+  follower.job.await("looking for the job's next leader");
+  reconnect(follower.host);
+  members_.push_back(&follower);
+  EXPECT_EQ(await_attempt().host, 0);
+  stop_and_expect_the_bits_of_planned_changes();
+}
+
 TEST_F(Failover, ReplacementsFindTheJobAndTheRestartsAreStillCounted) {
   mode_ = "local";
   start_job("2:3", 3);

@@ -15,8 +15,12 @@ const std::vector<std::string> kAtEveryStep{"--max-restarts=1", "--snapshot-perc
 
 // Step 7 has fewer samples than ranks, and ends an epoch.
 TEST(Snapshots, LoseNoStepInAnyMode) {
-  for (const auto& [mode, step] :
-       {std::pair("local", 3), {"split", 7}, {"sharded", 12}, {"optimizer=stock", 1}}) {
+  for (const auto& [mode, step] : {std::pair("local", 3),
+                                   {"split", 7},
+                                   {"sharded", 12},
+                                   {"optimizer=stock", 1},
+                                   {"frozen", 6},
+                                   {"static", 9}}) {
     const ResumableRun unbroken;
     const ResumableRun killed;
     unbroken.launch(3, {mode});
@@ -110,6 +114,21 @@ TEST(Standbys, BecomeTheRanksOfARestartThatResumesFromMemoryByDefault) {
   const ResumableRun unbroken;
   unbroken.launch(2, {"epochs=99999999"}, {"--max-steps", std::to_string(run.newest().step)});
   run.expect_same_bits_as(unbroken);
+}
+
+TEST(Standbys, EndWithALauncherThatIsKilled) {
+  const ResumableRun run;
+  Job job(ddplaunch_with(run.arguments(1, {"stick=1", "every=5"}, kAtEveryStep)));
+  const pid_t daemon = parent_of(last_process_of(job.await("stuck"), 0));
+  ASSERT_GT(daemon, 1);
+  const std::string standby = std::to_string(await_standbys(daemon, 1).at(0));
+  // It keeps no snapshot alive either.
+  const auto files = Job({"ls", "-l", "/proc/" + standby + "/fd"}).finish();
+  EXPECT_THAT(files.output, testing::AllOf(testing::HasSubstr("socket:"),
+                                           testing::Not(testing::HasSubstr("memfd"))));
+  kill(daemon, SIGKILL);
+  job.finish();
+  EXPECT_FALSE(std::filesystem::exists("/proc/" + standby));
 }
 
 // Each attempt dies long before its own clock would reach the interval.

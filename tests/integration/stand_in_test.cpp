@@ -77,6 +77,17 @@ TEST(StandIn, SavingAndRestoringTouchOnlyEachRanksOwnGpu) {
   EXPECT_THAT(contexts(result), UnorderedElementsAre("0:3", "1:1")) << result.output;
 }
 
+TEST(StandIn, SnapshotsAndStandbysTouchOnlyEachRanksOwnGpu) {
+  const ScratchDir dir;
+  const auto result = Rig::stand_in().launch(scenario(
+      2, {"restart_on_a_standby", dir.path()},
+      {"--devices=3,1", "--max-restarts=1", "--snapshot-percent=100", "--strict-placement"}));
+  EXPECT_EQ(result.code, 0) << result.output;
+  EXPECT_THAT(result.output, HasSubstr("resumed from a snapshot in memory"));
+  // A context from before the standby had its rank would be missing here.
+  EXPECT_THAT(contexts(result), UnorderedElementsAre("0:3", "1:1", "0:3", "1:1")) << result.output;
+}
+
 TEST(StandIn, SplitStateAndShardedBlocksTouchOnlyEachRanksOwnGpu) {
   const ScratchDir dir;
   const auto result =

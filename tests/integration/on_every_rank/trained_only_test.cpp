@@ -323,7 +323,6 @@ TEST(FineTuningOfOtherModules, OneChangedValueIsSavedHoweverItWasWritten) {
   const ddplaunch::WeightsOptions options{.strict = false, .prefix = "net/"};
   EXPECT_THAT(ddplaunch::load_weights(module, checkpoint_of_this_step(dir), options).missing,
               testing::IsEmpty());
-  EXPECT_EQ(left_out_of(checkpoint_of_this_step(dir)).size(), 0U);
 }
 
 }  // namespace

@@ -4,6 +4,7 @@
 #include <ATen/DeviceAccelerator.h>
 #include <dlfcn.h>
 
+#include <csignal>
 #include <iostream>
 #include <thread>
 
@@ -101,6 +102,28 @@ SCENARIO(save_and_restore) {
   checkpoints.save();
   own.copy_(torch::zeros(6));
   return checkpoints.restore() && own.cpu().equal(expected) ? 0 : 1;
+}
+
+// The first attempt trains until the second has a standby, and then its last rank dies.
+SCENARIO(restart_on_a_standby) {
+  Scaled net;
+  ctx.replicate(net, {.check_drift = false});
+  auto own = torch::zeros(6).to(ctx.device());
+  const auto expected = torch::arange(6.).add(ctx.rank());
+  auto checkpoints = ctx.checkpoints(ctx.args().at(1), {.every_steps = 1000});
+  checkpoints.track("net", net).track_per_rank("own", own);
+  if (checkpoints.restore()) return own.cpu().equal(expected) ? 0 : 1;
+  own.copy_(expected);
+  train_briefly(ctx, net);
+  ctx.barrier();
+  if (is_last(ctx)) {
+    // NOLINTNEXTLINE(cert-env33-c): the command has no text from outside.
+    std::ignore = std::system(
+        R"sh(until [ $(pgrep -c -x ddp-standby -P $(ps -o ppid= -p $PPID)) = 2 ]; do sleep 0.1; done)sh");
+    std::raise(SIGKILL);
+  }
+  ctx.barrier();
+  return 1;
 }
 
 // The second parameter goes on the device after the rank's own.

@@ -76,10 +76,12 @@ SCENARIO(resumable) {
   net->push_back(nn::Flatten());
   net->push_back(nn::Dropout(0.3));
   add_layer(nn::Linear(16, wishes.number("classes", 3)));
+  if (wishes.has("frozen")) net[0]->parameters()[0].requires_grad_(false);
   ctx.replicate(
       net,
       {.buffers = wishes.has("local") ? ddplaunch::Buffers::kLocal : ddplaunch::Buffers::kRank0,
-       .split = wishes.has("split") ? ddplaunch::Split::kState : ddplaunch::Split::kNone});
+       .split = wishes.has("split") ? ddplaunch::Split::kState : ddplaunch::Split::kNone,
+       .static_graph = wishes.has("static")});
   const auto optimizer = make_optimizer(wishes.text("optimizer"), net->parameters());
   double own_loss = 0;
   int epochs_ended = 0;
@@ -89,7 +91,8 @@ SCENARIO(resumable) {
                       {.every_steps = wishes.number("every", 0),
                        .interval = std::chrono::milliseconds(wishes.number("interval", 0)),
                        .keep = wishes.number("keep", 3),
-                       .read_only = wishes.has("read_only")});
+                       .read_only = wishes.has("read_only"),
+                       .trained_only = wishes.has("frozen")});
   checkpoints.track("model", net).track("optimizer", *optimizer).track("loader", loader);
   checkpoints.track("epochs_ended", epochs_ended).track_per_rank("own_loss", own_loss);
   if (wishes.has("unsavable")) {
