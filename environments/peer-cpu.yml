@@ -16,4 +16,7 @@ dependencies:
       - datasets==5.2.0
       - pyarrow==27.0.0
       - webdataset==1.0.2
-      - torchft==0.2.0 # The benchmark of failures.
+      # For the benchmark of failures. torchft cannot be imported with a later OpenTelemetry.
+      - torchft==0.2.0
+      - opentelemetry-exporter-otlp-proto-http==1.39.0
+      - opentelemetry-sdk==1.39.0

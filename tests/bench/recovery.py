@@ -142,10 +142,11 @@ def with_torchrun(directory: str) -> list[Command]:
 def with_torchft(directory: str) -> list[Command]:
     lighthouse = str(Path(sys.executable).with_name("torchft_lighthouse"))
     timing = ["--quorum_tick_ms=10", "--join_timeout_ms=1000", "--heartbeat_timeout_ms=1000"]
+    shared_store = "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=0"  # torchft serves no store itself.
     replica = [*TORCHRUN, RESTARTS, PEER_SCRIPT, "torchft", directory]
     return [
         [lighthouse, "--bind=127.0.0.1:29510", "--min_replicas=1", *timing],
-        *(["env", f"REPLICA={number}", *replica] for number in (0, 1)),
+        *(["env", shared_store, f"REPLICA={number}", *replica] for number in (0, 1)),
     ]
 
 
