@@ -19,7 +19,7 @@ inline FileDescriptor create_snapshot_memory(const std::string& secret,
                                              const std::string& job_uid) {
   FileDescriptor memory(memfd_create("snapshots", MFD_CLOEXEC));
   const std::string key = sign(secret, "snapshots " + job_uid);
-  if (!memory || pwrite(memory.get(), key.data(), key.size(), 0) != kSnapshotKeyBytes) {
+  if (!memory || pwrite(memory.get(), key.data(), key.size(), 0) != std::ssize(key)) {
     throw Error(kExitLauncherFailed,
                 "cannot create the memory for snapshots: {}. Raise the limits that ulimit -a "
                 "shows, or give --snapshot-percent 0.",
@@ -30,7 +30,7 @@ inline FileDescriptor create_snapshot_memory(const std::string& secret,
 
 inline std::string read_snapshot_key(const FileDescriptor& memory) {
   std::string key(kSnapshotKeyBytes, '\0');
-  if (pread(memory.get(), key.data(), key.size(), 0) != kSnapshotKeyBytes) {
+  if (pread(memory.get(), key.data(), key.size(), 0) != std::ssize(key)) {
     throw Error("cannot read the launcher's memory for snapshots: {}.", errno_text());
   }
   return key;

@@ -5,6 +5,7 @@
 #include <array>
 #include <cerrno>
 #include <cstring>
+#include <utility>
 #include <vector>
 
 namespace ddplaunch::proto {
@@ -33,7 +34,8 @@ struct OrderMessage {
 bool send_order(const FileDescriptor& socket, const StandbyOrder& order) {
   std::string text;
   std::vector<int> fds{order.stdout_fd, order.stderr_fd};
-  for (const auto& [name, value] : order.variables) text.append(name + "=" + value).push_back('\0');
+  for (const auto& [name, value] : order.variables)
+    text.append(name).append("=").append(value).push_back('\0');
   for (const auto& [name, fd] : order.fds) {
     text.append(name + (fd >= 0 ? "+" : "-")).push_back('\0');
     if (fd >= 0) fds.push_back(fd);
@@ -62,7 +64,7 @@ std::optional<StandbyOrder> receive_order(const FileDescriptor& socket) {
   std::memcpy(fds.data(), CMSG_DATA(rights), rights->cmsg_len - CMSG_LEN(0));
   StandbyOrder order{.stdout_fd = fds[0], .stderr_fd = fds[1]};
   std::size_t next_fd = 2;
-  for (std::size_t start = 0; start < static_cast<std::size_t>(bytes);) {
+  for (std::size_t start = 0; std::cmp_less(start, bytes);) {
     const std::string entry = &text[start];
     start += entry.size() + 1;
     if (const auto equals = entry.find('='); equals != std::string::npos) {

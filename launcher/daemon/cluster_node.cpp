@@ -34,8 +34,14 @@ ClusterNode::ClusterNode(boost::asio::io_context& io, const JobSpec& job,
       may_fail_over_(cluster_.may_fail_over) {}
 
 void ClusterNode::start() {
-  if (!cluster_.spans_nodes()) return lead({});
-  if (!cluster_.uses_etcd) return search({cluster_.endpoints, cluster_.join_timeout, true});
+  if (!cluster_.spans_nodes()) {
+    lead({});
+    return;
+  }
+  if (!cluster_.uses_etcd) {
+    search({cluster_.endpoints, cluster_.join_timeout, true});
+    return;
+  }
   const auto on_listening = [this](Listener listener) {
     listen(std::move(listener));
     return self_;
@@ -90,7 +96,10 @@ Arbiter::Listeners ClusterNode::arbiter_listeners() {
               },
           .on_failure =
               [this](const std::string& why) {
-                if (is_leader()) return leader_->give_up(kExitLauncherFailed, why);
+                if (is_leader()) {
+                  leader_->give_up(kExitLauncherFailed, why);
+                  return;
+                }
                 fail(loss_ ? kExitLauncherFailed : kExitHang, why);
               },
           .on_waiting = [this](const std::string& text) { receive_(proto::Notice{text}); }};
@@ -100,7 +109,8 @@ void ClusterNode::on_connection(const LinkPtr& link, const Acceptor::Caller& cal
   if (const auto* invitation = std::get_if<proto::Redirect>(&caller.purpose)) {
     if (!is_leader() || leader_->has_begun() || is_closed_) return;
     step_down();  // The nodes that have joined this one then look for the leader again.
-    return join_at(*invitation);
+    join_at(*invitation);
+    return;
   }
   const auto* introduction = std::get_if<proto::Introduction>(&caller.purpose);
   if (introduction == nullptr) {
@@ -126,7 +136,10 @@ void ClusterNode::on_state(const proto::JobState& state) {
   const bool has_same_leader = state_.members.empty() || state_.members[0].id == leader.id;
   const bool is_member = std::ranges::count(state.members, self_.id, &proto::Peer::id) > 0;
   state_ = state;
-  if (leader.id == self_.id && is_leader()) return leader_->on_agreed(state);
+  if (leader.id == self_.id && is_leader()) {
+    leader_->on_agreed(state);
+    return;
+  }
   if (link_ && has_same_leader && is_member) return;
 
   if (has_leader()) {
@@ -136,12 +149,14 @@ void ClusterNode::on_state(const proto::JobState& state) {
   if (leader.id == self_.id) {
     leaders_address_ = self_.address;
     const bool is_founder = cluster_.uses_etcd && state.history.uid.empty();
-    return lead(is_founder ? std::nullopt : std::optional(state));
+    lead(is_founder ? std::nullopt : std::optional(state));
+    return;
   }
   if (is_member || cluster_.uses_etcd) {
-    return search({.endpoints = {endpoint_of(leader)},
-                   .timeout = cluster_.heartbeat_timeout,
-                   .ends_if_nothing_listens = true});
+    search({.endpoints = {endpoint_of(leader)},
+            .timeout = cluster_.heartbeat_timeout,
+            .ends_if_nothing_listens = true});
+    return;
   }
   receive_(proto::Notice{"the job has gone on without this node, which now joins it again."});
   // With a new id, no vote of its past can be taken for one in a later term.
@@ -236,9 +251,10 @@ void ClusterNode::on_leader_lost(const std::string& how) {
   const std::string headline = fmt::format(
       "node 0 at {} was lost: {}", leaders_address_.value_or(cluster_.endpoints.at(0).host), how);
   if (!may_fail_over_) {
-    return receive_(proto::Ending{.exit_code = kExitLauncherFailed,
-                                  .headline = headline,
-                                  .summary = "root cause: " + headline});
+    receive_(proto::Ending{.exit_code = kExitLauncherFailed,
+                           .headline = headline,
+                           .summary = "root cause: " + headline});
+    return;
   }
   end_attempt(headline);
   if (arbiter_->replace_leader(history_.attempts > 0)) return;

@@ -43,6 +43,7 @@ EtcdLease::EtcdLease(boost::asio::io_context& io, const ClusterOptions& cluster,
   start_task(io_, find_leader());
 }
 
+// NOLINTBEGIN(misc-no-recursion): a task starts in a new turn of the event loop.
 bool EtcdLease::replace_leader(bool has_trained) {
   has_trained_ = has_trained;
   if (!std::exchange(is_searching_, true)) start_task(io_, find_leader());
@@ -195,6 +196,7 @@ void EtcdLease::step_down(const std::string& why) {
   listeners_.on_deposed(why);
   replace_leader(/*has_trained=*/term_ > 0);
 }
+// NOLINTEND(misc-no-recursion)
 
 void EtcdLease::close(bool ends_job, std::function<void()> done) {
   is_closed_ = true;

@@ -103,8 +103,9 @@ void Leader::admit(const LinkPtr& link, const proto::Join& join,
             {.on_message =
                  [this, member, weak = std::weak_ptr(link)](const auto& message) {
                    const auto* vote = std::get_if<proto::Vote>(&message);
-                   if (vote != nullptr && arbiter_ != nullptr)
+                   if (vote != nullptr && arbiter_ != nullptr) {
                      arbiter_->on_vote(weak.lock(), *vote);
+                   }
                    receive(member, message);
                  },
              .on_lost = [this, member](const std::string& how) { on_node_lost(member, how); }});

@@ -10,14 +10,14 @@
 namespace ddplaunch {
 namespace {
 
-constexpr std::chrono::milliseconds kTick(100);
+constexpr std::chrono::milliseconds kElectionTick(100);
 // Time for the last messages of an election to arrive.
 constexpr std::chrono::seconds kHangUpDelay(5);
 
 // Nodes notice the same silence up to two heartbeats apart, which is under a fifth of the timeout.
 Membership::Timing timing_of(const ClusterOptions& cluster) {
   const auto ticks = [](std::chrono::milliseconds time) {
-    return static_cast<int>(time / kTick) + 1;
+    return static_cast<int>(time / kElectionTick) + 1;
   };
   return {.grace = ticks(std::min(cluster.heartbeat_timeout / 5, cluster.failover_timeout() / 2)),
           .patience = ticks(cluster.failover_timeout())};
@@ -34,7 +34,10 @@ Voting::Voting(boost::asio::io_context& io, const ClusterOptions& cluster, proto
       membership_(self, timing_of(cluster)) {}
 
 void Voting::agree_on(std::vector<proto::Peer> members, const proto::JobHistory& history) {
-  if (have_same_ids(members, membership_.state().members)) return announce(membership_.state());
+  if (have_same_ids(members, membership_.state().members)) {
+    announce(membership_.state());
+    return;
+  }
   handle(ChangeMembers{std::move(members), history});
 }
 
@@ -58,14 +61,15 @@ void Voting::on_joined(const LinkPtr& link, const proto::Peer& peer) { links_[pe
 
 void Voting::reset(const proto::Peer& self) { membership_ = Membership(self, timing_of(cluster_)); }
 
-// NOLINTNEXTLINE(misc-no-recursion): a tick is a new turn of the event loop.
+// NOLINTBEGIN(misc-no-recursion): a tick or a task is a new turn of the event loop.
 void Voting::handle(const Membership::Event& event) {
   if (is_closed_) return;
   for (const Membership::Action& action : membership_.handle(event)) {
     std::visit([this](const auto& specific) { perform(specific); }, action);
   }
-  if (membership_.needs_ticks() && !tick_.is_running())
-    tick_.start(kTick, [this] { handle(Tick{}); });
+  if (membership_.needs_ticks() && !tick_.is_running()) {
+    tick_.start(kElectionTick, [this] { handle(Tick{}); });
+  }
 }
 
 void Voting::perform(const SendVote& action) {
@@ -95,6 +99,7 @@ boost::asio::awaitable<void> Voting::connect(proto::Peer peer) {
                         },
                     .on_lost = [](const std::string& /*how*/) {}});
 }
+// NOLINTEND(misc-no-recursion)
 
 void Voting::perform(const Adopt& action) {
   announce(action.state);

@@ -36,7 +36,10 @@ void Membership::on(const ChangeMembers& change) {
 void Membership::on(const LeaderLost& /*lost*/) {
   const int position = position_of(self_.id).value_or(0);
   if (position == 0 || std::exchange(term_.is_leaderless, true)) return;
-  if (state_.members.size() == 2) return give_up();  // Every quorum includes the leader.
+  if (state_.members.size() == 2) {
+    give_up();
+    return;
+  }  // Every quorum includes the leader.
   wait_for_turn(position - 1);
   if (const auto deferred = std::exchange(term_.deferred, {})) on_prepare(*deferred);
   if (term_.ticks_until_campaign == 0 && !term_.campaign) begin_campaign();
@@ -51,9 +54,15 @@ void Membership::on(const Tick& /*tick*/) {
   if (!needs_ticks()) return;
   // A node that still hears its leader leaves it to the leader to give up.
   const bool decides_for_itself = term_.is_leaderless || position_of(self_.id) == 0;
-  if (decides_for_itself && ++term_.ticks_without_quorum > timing_.patience) return give_up();
+  if (decides_for_itself && ++term_.ticks_without_quorum > timing_.patience) {
+    give_up();
+    return;
+  }
   const bool is_outbid = !term_.campaign || term_.campaign->ballot < term_.promised;
-  if (is_outbid && --term_.ticks_until_campaign <= 0) return begin_campaign();
+  if (is_outbid && --term_.ticks_until_campaign <= 0) {
+    begin_campaign();
+    return;
+  }
   if (!term_.campaign) return;
   Campaign& campaign = *term_.campaign;
   ++campaign.ticks;
@@ -106,8 +115,9 @@ void Membership::on_propose(const proto::Vote& vote) {
 void Membership::on_answer(const proto::Vote& vote) {
   if (!term_.campaign) return;
   Campaign& campaign = *term_.campaign;
-  if (vote.ballot != campaign.ballot || campaign.is_proposing != (vote.kind == Kind::kAccept))
+  if (vote.ballot != campaign.ballot || campaign.is_proposing != (vote.kind == Kind::kAccept)) {
     return;
+  }
   campaign.answered.insert(vote.from.id);
   if (vote.state && vote.accepted_ballot > campaign.ballot_of_value) {
     campaign.value = vote.state;
@@ -134,10 +144,14 @@ void Membership::advance(Campaign& campaign) {
     for (const proto::Peer& member : next.members) {
       if (member.id != self_.id) send(member, {.kind = Kind::kDecided, .state = next});
     }
-    return adopt(next);
+    adopt(next);
+    return;
   }
   // A value that some node has accepted may be chosen already, so it must be proposed again.
-  if (campaign.value) return propose(campaign);
+  if (campaign.value) {
+    propose(campaign);
+    return;
+  }
   proto::JobState next{state_.term + 1, {self_}, state_.history};
   bool awaits_others = false;
   for (const proto::Peer& member : state_.members) {

@@ -13,7 +13,7 @@ from exported import measure_exported
 from launchers import measure_launchers
 from loaders import measure_loader
 from nodes import measure_nodes
-from recovery import measure_failures, measure_restarts
+from recovery import measure_failures, measure_peers_failures, measure_restarts
 from scaling import measure_all_reduce, measure_busy_host, measure_crowding, measure_size
 from steps import measure_steps
 from watching import measure_watching
@@ -63,6 +63,7 @@ MEASURES = {
     "nodes": measure_nodes,
     "restarts": measure_restarts,
     "failures": measure_failures,
+    "peers_failures": measure_peers_failures,
 }
 
 

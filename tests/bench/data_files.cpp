@@ -55,6 +55,7 @@ void print_samples(const Request& request) {
   };
   const auto cells = [&](const ddplaunch::ArrowRow& row) {
     std::vector<std::string> all;
+    all.reserve(request.columns.size());
     for (const auto& name : request.columns) {
       all.push_back(fmt::format("{:?}: {}", name, cell_as_json(row, name)));
     }

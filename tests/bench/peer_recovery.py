@@ -61,7 +61,7 @@ def train_with_restarts(directory: Path) -> None:
 
 def train_with_torchft() -> None:
     """Each rank is a replica group. One that trains alone makes half a step."""
-    import torchft  # noqa: PLC0415
+    import torchft  # type: ignore[import-untyped]
 
     replica, timeout = os.environ["REPLICA"], timedelta(seconds=5)
     manager = torchft.Manager(

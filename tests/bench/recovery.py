@@ -29,7 +29,7 @@ from goals import verdict
 from launchers import running, status_field
 from nodes import Command, launchers
 
-RUN_SECONDS = 120
+PEER_SECONDS = 120  # torchrun needs that long to resume from a checkpoint at all.
 GOALS = {60: 0.95, 15: 0.90}  # By the seconds between kills.
 SETTLE_SECONDS = 4  # Until the standbys are ready.
 RESTARTS = "--max-restarts=1000"
@@ -175,26 +175,42 @@ def share_in_step_call(run: Run) -> float:
     return sum(line.seconds_in_step_call for line in lines[1:]) / (lines[-1].time - lines[0].time)
 
 
-def measure_failures(contenders: Contenders, _rounds: int) -> None:
-    build_dir = contenders.build_dir
-    print_head("Steps made", "Unbroken, steps/s", *(f"A kill every {n} s" for n in GOALS))
-    rate, unbroken = train_with_kills(partial(ours, build_dir, []), RUN_SECONDS, None)
+def measure_failures(contenders: Contenders, rounds: int) -> None:
+    def of_ours(period: int | None, *flags: str) -> Callable[[], tuple[float, Run]]:
+        commands = partial(ours, contenders.build_dir, list(flags))
+        return partial(train_with_kills, commands, max(GOALS), period)
+
+    runs = {"unbroken": of_ours(None)} | {str(n): of_ours(n, RESTARTS) for n in GOALS}
+    results = alternate(runs, rounds)
+    rate = statistics.median(own for own, _ in results["unbroken"])
     cells = []
     for period, goal in GOALS.items():
-        own, run = train_with_kills(partial(ours, build_dir, [RESTARTS]), RUN_SECONDS, period)
-        require_same_weights(run, unbroken)
-        cells.append(f"{own / rate:.1%}, goal {verdict(f'{goal:.0%}', own / rate >= goal)}")
+        shares = []
+        for (own, run), (usual, unbroken) in zip(
+            results[str(period)], results["unbroken"], strict=True
+        ):
+            require_same_weights(run, unbroken)
+            shares.append(own / usual)
+        share = statistics.median(shares)
+        spread = f"{share:.1%} ({min(shares):.1%} to {max(shares):.1%})"
+        cells.append(f"{spread}, goal {verdict(f'{goal:.0%}', share >= goal)}")
+    print_head("Steps made", "Unbroken, steps/s", *(f"A kill every {n} s" for n in GOALS))
     print_row("ddplaunch", f"{rate:.2f}", *cells)
-    for name, commands in (("torchrun", with_torchrun), ("torchft", with_torchft)):
-        rate, _ = train_with_kills(commands, RUN_SECONDS // 3, None)
-        shares = (train_with_kills(commands, RUN_SECONDS, period)[0] / rate for period in GOALS)
-        print_row(name, f"{rate:.2f}", *(f"{share:.1%}" for share in shares))
-    _, run = train_with_kills(partial(ours, build_dir, [RESTARTS]), RUN_SECONDS // 3, None)
-    share = share_in_step_call(run)
-    print(
-        f"\nctx.step takes {share:.2%} of the time with snapshots, and "
-        f"{share_in_step_call(unbroken):.2%} without. Goal: {verdict('3%', share <= 0.03)}."
+    # ctx.step has other work too, such as the check for NaN.
+    with_snapshots, without = (
+        statistics.median(share_in_step_call(run) for _, run in results[name])
+        for name in (str(max(GOALS)), "unbroken")
     )
+    cost = with_snapshots - without
+    print(f"\nSnapshots take {cost:.2%} of the time. Goal: {verdict('3%', cost <= 0.03)}.")
+
+
+def measure_peers_failures(_contenders: Contenders, _rounds: int) -> None:
+    print_head("Steps made", "Unbroken, steps/s", *(f"A kill every {n} s" for n in GOALS))
+    for name, commands in (("torchrun", with_torchrun), ("torchft", with_torchft)):
+        rate, _ = train_with_kills(commands, PEER_SECONDS // 3, None)
+        shares = (train_with_kills(commands, PEER_SECONDS, period)[0] / rate for period in GOALS)
+        print_row(name, f"{rate:.2f}", *(f"{share:.1%}" for share in shares))
 
 
 def seconds_to_next_step(commands: Commands, kills_first_node: bool = False) -> tuple[float, float]:
@@ -220,7 +236,7 @@ def measure_restarts(contenders: Contenders, rounds: int) -> None:
         )
 
     three_nodes = partial(ours_on_three_nodes, contenders.build_dir)
-    runs = {
+    runs: dict[str, Callable[[], tuple[float, float]]] = {
         "A rank, under torchrun": partial(seconds_to_next_step, with_torchrun),
         "A rank": of_ours(),
         "A rank, with --standby off": of_ours("--standby=off"),

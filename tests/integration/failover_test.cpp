@@ -140,8 +140,9 @@ TEST_F(Failover, OutlivesAKilledLeaderAndItsFrozenSuccessor) {
 
   std::string lines;
   for (const auto& file : std::filesystem::recursive_directory_iterator(scratch_.path() / "logs")) {
-    if (file.path().filename() == "metrics.jsonl")
+    if (file.path().filename() == "metrics.jsonl") {
       lines += ddplaunch::read_start_of(file, 1U << 26U);
+    }
   }
   for (const auto& [ranks, step] : segments_) {
     EXPECT_THAT(lines, testing::HasSubstr(fmt::format(R"("step":{},)", step + 1)));
@@ -189,7 +190,7 @@ TEST_F(Failover, ReplacementsFindTheJobAndTheRestartsAreStillCounted) {
           .finish(),
       2, {"secret"});
   // This one knows only its own address, so the leader must invite it.
-  Node& replacement = start(0, {"--rdzv-endpoint=host0"});
+  const Node& replacement = start(0, {"--rdzv-endpoint=host0"});
   await_attempt();
   EXPECT_GT(replacement.rank, 0);
   replacement.signal_all(SIGKILL);
@@ -197,8 +198,9 @@ TEST_F(Failover, ReplacementsFindTheJobAndTheRestartsAreStillCounted) {
   await_attempt();
   start(4);
   kill(await_attempt().worker, SIGKILL);
-  for (Node* node : members_)
+  for (Node* node : members_) {
     expect_ending(node->job.finish(), 128 + SIGKILL, {"root cause: rank 0"});
+  }
 }
 
 TEST_F(Failover, ShortMemoryOnOneNodeEndsTheSnapshotsOfAll) {

@@ -40,8 +40,9 @@ struct NumberedShards {
 
   ddplaunch::ShardStream<std::int64_t> stream(bool knows_lengths) const {
     std::vector<std::filesystem::path> names;
-    while (names.size() < lengths.size())
+    while (names.size() < lengths.size()) {
       names.emplace_back("shard." + std::to_string(names.size()));
+    }
     const auto number = [](const std::filesystem::path& name) {
       return std::stoll(name.extension().string().substr(1));
     };

@@ -69,8 +69,9 @@ class Cluster {
     const SendVote message = in_flight_.back();
     if (!chance(repeats)) in_flight_.pop_back();
     Node& receiver = node(message.to);
-    if (!chance(losses) && receiver.side == node(message.vote.from).side)
+    if (!chance(losses) && receiver.side == node(message.vote.from).side) {
       handle(receiver, message.vote);
+    }
   }
 
   void run_for(int ticks) {

@@ -70,8 +70,9 @@ class IndexedLoaderState final : public State {
     if (position.in_epoch.samples != source_.first_samples()) {
       write.number("/first_samples", source_.first_samples());
     }
-    if (source_.uses_seed())
+    if (source_.uses_seed()) {
       write.number(batching.shuffle ? "/shuffle_seed" : "/seed", batching.seed);
+    }
     if (batching.shuffle && !batching.always_uses_table) {
       write.number("/shuffle_version", kShuffleVersion);
     }

@@ -39,9 +39,9 @@ Snapshots::Snapshots(World& world, FileDescriptor file, int percent)
 std::optional<FoundCheckpoint> Snapshots::find(const std::filesystem::path& directory) {
   if (!file_ || !restored_.insert(directory).second) return std::nullopt;
   if (!peers_) {
-    const auto& held = peers_.emplace(world_, file_, spare_for_growth).held();
+    peers_ = std::make_unique<SnapshotPeers>(world_, file_, spare_for_growth);
     // The first snapshot of this attempt must not overwrite the newest complete one.
-    latest_.side = newest_complete(held, group_.size(), {}).value_or(latest_).side;
+    latest_.side = newest_complete(peers_->held(), group_.size(), {}).value_or(latest_).side;
     budget_ = {percent_, Clock::now()};
   }
   // Once this attempt has taken snapshots, those of the earlier attempts are overwritten.
@@ -85,7 +85,7 @@ StoredTensors Snapshots::open(const std::vector<HeldPart>& parts) const {
 }
 
 bool Snapshots::is_due() {
-  if (!peers_ || budget_.allows_every_step()) return peers_.has_value();
+  if (!peers_ || budget_.allows_every_step()) return peers_ != nullptr;
   if (peers_->is_copying()) return false;
   finish_copying();
   return budget_.allows(Clock::now());
@@ -122,7 +122,8 @@ void Snapshots::take(bool can, const std::filesystem::path& directory, std::int6
   } catch (const PeerError&) {
     throw;
   } catch (const Error& error) {
-    return give_up(error);
+    give_up(error);
+    return;
   }
   const SnapshotFacts facts{.attempt = world_.info().restart_count,
                             .number = latest_.number + 1,
@@ -140,7 +141,10 @@ void Snapshots::take(bool can, const std::filesystem::path& directory, std::int6
       throw Error("on {}, {}.", host_name(), own.what());
     }
   });
-  if (error) return give_up(*error);
+  if (error) {
+    give_up(*error);
+    return;
+  }
   latest_ = facts;
   peers_->start_to_copy(facts);
   const auto end = Clock::now();

@@ -2,6 +2,7 @@
 
 #include <filesystem>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <set>
 
@@ -44,7 +45,7 @@ class Snapshots {
   NodeMemory memory_;
   int percent_;
   SnapshotBudget budget_;
-  std::optional<SnapshotPeers> peers_;  // From the first restore(), until snapshots are given up.
+  std::unique_ptr<SnapshotPeers> peers_;  // From the first restore(), until snapshots are given up.
   std::set<std::filesystem::path> restored_;
   SnapshotFacts latest_;
   std::optional<std::string> trouble_;  // This rank's. The others learn of it at the next snapshot.

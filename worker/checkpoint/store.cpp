@@ -76,8 +76,9 @@ CheckpointStore::CheckpointStore(const ProcessGroup& group, const RankInfo& info
 
 void CheckpointStore::lock_directory(const RankInfo& info) {
   fail_together(group_, [&] {
-    if (group_.rank() == 0)
+    if (group_.rank() == 0) {
       lock_ = std::make_shared<DirectoryLock>(directory_, info.job_uid, info.restart_count);
+    }
   });
   const std::string token = all_gather(group_, lock_ ? lock_->token() : "")[0];
   fail_together(group_, [&] {

@@ -58,8 +58,9 @@ std::vector<std::vector<Segment>> deal_shards(const StreamLayout& layout,
   std::vector<std::vector<Segment>> partitions(layout.partitions);
   using Load = std::pair<double, int>;  // Shards for each row, and the partition.
   std::priority_queue<Load, std::vector<Load>, std::greater<>> lightest;
-  for (int partition = 0; partition < layout.partitions; ++partition)
+  for (int partition = 0; partition < layout.partitions; ++partition) {
     lightest.emplace(0, partition);
+  }
   for (const std::size_t shard : order) {
     const int partition = lightest.top().second;
     lightest.pop();
@@ -74,7 +75,8 @@ std::vector<std::vector<Segment>> deal_shards(const StreamLayout& layout,
 std::vector<std::vector<Segment>> cut_shards(const StreamLayout& layout,
                                              const std::vector<std::size_t>& order,
                                              const std::vector<std::int64_t>& lengths) {
-  const auto total = std::accumulate(lengths.begin(), lengths.end(), std::size_t{0});
+  const auto total =
+      static_cast<std::size_t>(std::accumulate(lengths.begin(), lengths.end(), std::int64_t{0}));
   std::vector<std::vector<Segment>> partitions(layout.partitions);
   auto shard = order.begin();
   std::int64_t first = 0;

@@ -51,8 +51,9 @@ TokenBatches batch_by_tokens(const std::vector<std::size_t>& indices, const Toke
                              std::size_t max_samples, std::uint64_t seed) {
   std::vector<SizedSample> samples;
   samples.reserve(indices.size());
-  for (const std::size_t index : indices)
+  for (const std::size_t index : indices) {
     samples.push_back({padded_length_of(index, budget), index});
+  }
   std::ranges::stable_sort(samples, std::greater(), &SizedSample::padded_length);
 
   std::vector<std::span<const SizedSample>> batches;

@@ -98,7 +98,8 @@ class detail::TokenFiles {
     if (error.exit_code() == kExitUsage) throw Error(kExitUsage, "{}", text);
     if (skip_damaged) {
       ++skipped_;
-      return log_warning(text + " The dataset leaves this file out.");
+      log_warning(text + " The dataset leaves this file out.");
+      return;
     }
     text += " Repair the file, or give the dataset {.skip_damaged = true}.";
     if (file_error != nullptr && !file_error->is_missing()) throw Error("{}", text);

@@ -111,8 +111,9 @@ void read_dictionary(DictionaryReader reader, Header& header) {
 Header parse_header(std::string_view start, std::uint64_t file_bytes) {
   constexpr std::size_t kVersionEnd = 8;
   if (!start.starts_with(kMagic)) throw Error("it has no .npy header at byte 0");
-  if (start.size() < kVersionEnd + 4)
+  if (start.size() < kVersionEnd + 4) {
     throw Error("it ends at byte {}, in its header", start.size());
+  }
   const auto version = static_cast<unsigned char>(start[kMagic.size()]);
   if (version < 1 || version > 3) {
     throw Error("it has the .npy version {} at byte 6, and only 1 to 3 are known", version);
@@ -129,9 +130,10 @@ Header parse_header(std::string_view start, std::uint64_t file_bytes) {
   read_dictionary({start.substr(0, header.data_offset), kVersionEnd + length_bytes}, header);
 
   const std::optional<std::uint64_t> bytes = bytes_of(*header.dtype, header.shape);
-  if (!bytes)
+  if (!bytes) {
     throw Error("its .npy header, which ends at byte {}, has an impossible shape",
                 header.data_offset);
+  }
   if (*bytes != file_bytes - header.data_offset) {
     throw Error("it ends at byte {}, but its header says that its values end at byte {}",
                 file_bytes, header.data_offset + *bytes);

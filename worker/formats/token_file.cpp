@@ -31,6 +31,11 @@ Value unaligned_at(const char* bytes, std::size_t index) {
   return value;
 }
 
+template <class Value>
+Value unaligned_at(std::string_view bytes, std::size_t index) {
+  return unaligned_at<Value>(&bytes.at(index * sizeof(Value)), 0);
+}
+
 TokenLayout find_npy_tokens(std::string_view start, std::uint64_t file_bytes) {
   const npy::Header header = npy::parse_header(start, file_bytes);
   if (!can_hold_tokens(*header.dtype)) {
@@ -50,13 +55,13 @@ TokenLayout find_npy_tokens(std::string_view start, std::uint64_t file_bytes) {
 TokenLayout find_llmc_tokens(std::string_view start, std::uint64_t file_bytes,
                              const LlmcFormat& format) {
   if (file_bytes < kLlmcHeaderBytes) throw Error("it ends at byte {}, in its header", file_bytes);
-  if (const auto version = unaligned_at<std::int32_t>(start.data(), 1); version != format.version) {
+  if (const auto version = unaligned_at<std::int32_t>(start, 1); version != format.version) {
     throw Error("it has llm.c's version {} at byte 4, and only {} is known for its magic number",
                 version, format.version);
   }
   const TokenLayout layout{.dtype = find_dtype(&Dtype::type, format.type),
                            .offset = kLlmcHeaderBytes,
-                           .tokens = unaligned_at<std::uint32_t>(start.data(), 2)};
+                           .tokens = unaligned_at<std::uint32_t>(start, 2)};
   const std::uint64_t end = layout.offset + layout.tokens * layout.dtype->bytes;
   if (end == file_bytes) return layout;
   throw Error("it ends at byte {}, but its header says that its {} tokens end at byte {}",
@@ -69,8 +74,7 @@ bool looks_wider_than_16_bits(std::string_view start) {
   constexpr std::uint16_t kMaxHighHalf = 7;  // Vocabularies have under 2^19 tokens.
   std::array<std::uint16_t, 2> largest{};
   for (std::size_t index = 0; index < start.size() / 2; ++index) {
-    largest[index % 2] =
-        std::max(largest[index % 2], unaligned_at<std::uint16_t>(start.data(), index));
+    largest[index % 2] = std::max(largest[index % 2], unaligned_at<std::uint16_t>(start, index));
   }
   return start.size() >= 4 * kMinPairs && largest[1] <= kMaxHighHalf &&
          largest[0] > 4 * kMaxHighHalf;
@@ -102,8 +106,9 @@ void widen_from(const char* bytes, bool is_big_endian, std::span<std::int64_t> i
       into[index] = static_cast<std::int64_t>(read(index));
     }
   };
-  if (!is_big_endian)
+  if (!is_big_endian) {
     return widen([bytes](std::size_t index) { return unaligned_at<Token>(bytes, index); });
+  }
   widen([&](std::size_t index) {
     auto parts = unaligned_at<std::array<char, sizeof(Token)>>(bytes, index);
     std::ranges::reverse(parts);
@@ -121,7 +126,7 @@ TokenLayout find_tokens(std::string_view start, std::uint64_t file_bytes, const 
   if (file_bytes == 0) throw Error("it is empty, and ends at byte 0");
   if (start.starts_with(npy::kMagic)) return find_npy_tokens(start, file_bytes);
   for (const LlmcFormat& format : kLlmcFormats) {
-    if (start.size() >= 4 && unaligned_at<std::int32_t>(start.data(), 0) == format.magic) {
+    if (start.size() >= 4 && unaligned_at<std::int32_t>(start, 0) == format.magic) {
       return find_llmc_tokens(start, file_bytes, format);
     }
   }
@@ -132,17 +137,23 @@ void widen_tokens(const TokenLayout& layout, const char* bytes, std::span<std::i
   const bool swaps = layout.is_big_endian;
   switch (layout.dtype->type) {
     case ScalarType::Byte:
-      return widen_from<std::uint8_t>(bytes, swaps, into);
+      widen_from<std::uint8_t>(bytes, swaps, into);
+      break;
     case ScalarType::UInt16:
-      return widen_from<std::uint16_t>(bytes, swaps, into);
+      widen_from<std::uint16_t>(bytes, swaps, into);
+      break;
     case ScalarType::Short:
-      return widen_from<std::int16_t>(bytes, swaps, into);
+      widen_from<std::int16_t>(bytes, swaps, into);
+      break;
     case ScalarType::UInt32:
-      return widen_from<std::uint32_t>(bytes, swaps, into);
+      widen_from<std::uint32_t>(bytes, swaps, into);
+      break;
     case ScalarType::Int:
-      return widen_from<std::int32_t>(bytes, swaps, into);
+      widen_from<std::int32_t>(bytes, swaps, into);
+      break;
     default:
-      return widen_from<std::int64_t>(bytes, swaps, into);
+      widen_from<std::int64_t>(bytes, swaps, into);
+      break;
   }
 }
 

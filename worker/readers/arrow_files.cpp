@@ -37,7 +37,7 @@ void require_ok(const arrow::Status& status, ArrowOffset offset) {
 }
 
 template <class Value>
-Value value_of(arrow::Result<Value> result, ArrowOffset offset) {
+Value value_of(arrow::Result<Value>&& result, ArrowOffset offset) {
   require_ok(result.status(), offset);
   return std::move(result).ValueUnsafe();
 }

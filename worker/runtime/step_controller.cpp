@@ -101,8 +101,9 @@ void StepController::save_or_stop() {
   const bool stops = is_last || totals[kAsksToStop] > 0;
   const bool saves = save_where_due(stops || totals[kAsksToSave] > 0, totals[kDueByTime]);
   if (!stops) {
-    if (totals[kWantsSnapshot] == group_.size() || snapshots_.is_due_at_every_step())
+    if (totals[kWantsSnapshot] == group_.size() || snapshots_.is_due_at_every_step()) {
       take_snapshot();
+    }
     return;
   }
   wait_for_writes();

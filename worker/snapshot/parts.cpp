@@ -29,8 +29,9 @@ class PartFinder {
     });
     // Several new nodes thus read from different old ones.
     const auto nearest = replicas.lower_bound(node);
-    if (!replicas.empty())
+    if (!replicas.empty()) {
       replica_ = (nearest != replicas.end() ? nearest : replicas.begin())->second;
+    }
   }
 
   // What every rank reads.

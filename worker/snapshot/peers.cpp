@@ -89,8 +89,9 @@ void SnapshotPeers::start_to_copy(const SnapshotFacts& snapshot) {
 void SnapshotPeers::copy(SnapshotPart wanted) {
   SnapshotPart part;
   source_->read(NodeMemory::header_of(wanted), {reinterpret_cast<char*>(&part), sizeof part});
-  if (!part.is_whole || part.facts != wanted.facts)
+  if (!part.is_whole || part.facts != wanted.facts) {
     throw Error("a peer lacks its part of a snapshot");
+  }
   part.is_copy = true;
   source_->read(NodeMemory::start_of(wanted), copies_.begin(part));
   copies_.finish(part);

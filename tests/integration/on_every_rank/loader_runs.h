@@ -42,7 +42,8 @@ void save_after(Loader&& loader, std::size_t count, const SharedDir& dir) {
       loader.slice_size();
       if (++taken < count) continue;
       checkpoints.save();
-      return checkpoints.wait();
+      checkpoints.wait();
+      return;
     }
   }
 }

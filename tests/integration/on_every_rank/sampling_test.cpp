@@ -190,6 +190,7 @@ TEST(Sampling, ATokenBudgetMakesBatchesOfAnySize) {
                           {.token_budget = budget});
     });
     std::vector<std::size_t> sizes;
+    sizes.reserve(steps.size() / 2);
     for (std::size_t step = 0; step < steps.size() / 2; ++step) sizes.push_back(steps[step].size());
     EXPECT_THAT(sizes, testing::UnorderedElementsAre(4, 2, 1, 1, 1, 1));
   }

@@ -117,7 +117,7 @@ SCENARIO(restart_on_a_standby) {
   train_briefly(ctx, net);
   ctx.barrier();
   if (is_last(ctx)) {
-    // NOLINTNEXTLINE(cert-env33-c): the command has no text from outside.
+    // NOLINTNEXTLINE(bugprone-command-processor): the command has no text from outside.
     std::ignore = std::system(
         R"sh(until [ $(pgrep -c -x ddp-standby -P $(ps -o ppid= -p $PPID)) = 2 ]; do sleep 0.1; done)sh");
     std::raise(SIGKILL);

@@ -36,6 +36,12 @@ std::unique_ptr<torch::optim::Optimizer> make_optimizer(const std::string& kind,
   return std::make_unique<ddplaunch::SGD>(weights, torch::optim::SGDOptions(0.01).momentum(0.9));
 }
 
+ddplaunch::ReplicaOptions replica_options(const Wishes& wishes) {
+  return {.buffers = wishes.has("local") ? ddplaunch::Buffers::kLocal : ddplaunch::Buffers::kRank0,
+          .split = wishes.has("split") ? ddplaunch::Split::kState : ddplaunch::Split::kNone,
+          .static_graph = wishes.has("static")};
+}
+
 // What the last rank does after a step, if that is the step that it was given.
 void misbehave(ddplaunch::Context& ctx, const Wishes& wishes, ddplaunch::Checkpoints& checkpoints) {
   const char* restarts = std::getenv("TORCHELASTIC_RESTART_COUNT");
@@ -51,6 +57,46 @@ void misbehave(ddplaunch::Context& ctx, const Wishes& wishes, ddplaunch::Checkpo
     while (true) pause();
   }
 }
+
+void signal_in_backward(ddplaunch::Context& ctx, const Wishes& wishes,
+                        const torch::Tensor& parameter) {
+  if (!is_last(ctx) || ctx.steps() + 1 != wishes.number("signal_in")) return;
+  // A hook on a tensor would change how this step rounds.
+  torch::autograd::impl::grad_accumulator(parameter)->add_post_hook(
+      std::make_unique<torch::autograd::utils::LambdaPostHook>(
+          [number = wishes.number("signal")](const auto& outputs, const auto&) mutable {
+            std::raise(std::exchange(number, 0));
+            return outputs;
+          }));
+}
+
+void list_samples(ddplaunch::Context& ctx, const torch::Tensor& own) {
+  const auto samples = torch::cat(ctx.all_gather(own.cpu()));
+  const c10::IntArrayRef listed(samples.const_data_ptr<std::int64_t>(), samples.numel());
+  if (ctx.is_main()) std::cout << "samples " << listed << '\n';
+}
+
+void track_what_fails_at(int step, ddplaunch::Context& ctx, ddplaunch::Checkpoints& checkpoints) {
+  const auto save = [step, &ctx] {
+    if (is_last(ctx) && ctx.steps() == step) throw std::logic_error("not now");
+    return std::string("state");
+  };
+  checkpoints.track("callback", save, [](const auto& /*state*/) {});
+}
+
+// The wishes that count from the start of each attempt.
+struct Attempt {
+  std::int64_t first_step;
+  std::chrono::steady_clock::time_point start = std::chrono::steady_clock::now();
+
+  void after_step(ddplaunch::Context& ctx, const Wishes& wishes) const {
+    if (ctx.steps() == first_step + wishes.number("tell")) {
+      std::cout << c10::str("past step ", ctx.steps(), " \n");
+    }
+    const std::chrono::milliseconds life(wishes.number("die_after_ms"));
+    if (life.count() > 0 && std::chrono::steady_clock::now() > start + life) std::raise(SIGKILL);
+  }
+};
 
 }  // namespace
 
@@ -77,11 +123,7 @@ SCENARIO(resumable) {
   net->push_back(nn::Dropout(0.3));
   add_layer(nn::Linear(16, wishes.number("classes", 3)));
   if (wishes.has("frozen")) net[0]->parameters()[0].requires_grad_(false);
-  ctx.replicate(
-      net,
-      {.buffers = wishes.has("local") ? ddplaunch::Buffers::kLocal : ddplaunch::Buffers::kRank0,
-       .split = wishes.has("split") ? ddplaunch::Split::kState : ddplaunch::Split::kNone,
-       .static_graph = wishes.has("static")});
+  ctx.replicate(net, replica_options(wishes));
   const auto optimizer = make_optimizer(wishes.text("optimizer"), net->parameters());
   double own_loss = 0;
   int epochs_ended = 0;
@@ -95,17 +137,9 @@ SCENARIO(resumable) {
                        .trained_only = wishes.has("frozen")});
   checkpoints.track("model", net).track("optimizer", *optimizer).track("loader", loader);
   checkpoints.track("epochs_ended", epochs_ended).track_per_rank("own_loss", own_loss);
-  if (wishes.has("unsavable")) {
-    const auto save = [&] {
-      if (is_last(ctx) && ctx.steps() == wishes.number("unsavable"))
-        throw std::logic_error("not now");
-      return std::string("state");
-    };
-    checkpoints.track("callback", save, [](const auto& /*state*/) {});
-  }
+  if (wishes.has("unsavable")) track_what_fails_at(wishes.number("unsavable"), ctx, checkpoints);
   if (!wishes.has("no_restore")) checkpoints.restore();
-  const std::int64_t first_step = ctx.steps();
-  const auto start = std::chrono::steady_clock::now();
+  const Attempt attempt{ctx.steps()};
   const int accumulated = wishes.number("accumulate", 1);
   std::cout << c10::str("rank ", ctx.rank(), " is process ", getpid(), "\n");
   if (wishes.has("read_only")) {
@@ -120,32 +154,16 @@ SCENARIO(resumable) {
       if (ctx.steps() % accumulated == 0) optimizer->zero_grad();
       const auto output = net->forward(
           batch.data + 0.1 * torch::randn({6}, ctx.shared_generator()).to(ctx.device()));
-      if (is_last(ctx) && ctx.steps() + 1 == wishes.number("signal_in")) {
-        // A hook on a tensor would change how this step rounds.
-        torch::autograd::impl::grad_accumulator(net->parameters().back())
-            ->add_post_hook(std::make_unique<torch::autograd::utils::LambdaPostHook>(
-                [number = wishes.number("signal")](const auto& outputs, const auto&) mutable {
-                  std::raise(std::exchange(number, 0));
-                  return outputs;
-                }));
-      }
+      signal_in_backward(ctx, wishes, net->parameters().back());
       const auto loss = torch::cross_entropy_loss(output, batch.target % 3);
       const bool syncs = (ctx.steps() + 1) % accumulated == 0;
       ctx.backward(loss, {.weight = batch.data.size(0), .sync = syncs});
       if (syncs) optimizer->step();
       own_loss += loss.nan_to_num().item<double>();
-      if (wishes.has("list")) {
-        const auto samples = torch::cat(ctx.all_gather(batch.target.cpu()));
-        const c10::IntArrayRef listed(samples.const_data_ptr<std::int64_t>(), samples.numel());
-        if (ctx.is_main()) std::cout << "samples " << listed << '\n';
-      }
+      if (wishes.has("list")) list_samples(ctx, batch.target);
       ctx.log("loss", loss);
       ctx.step();
-      if (ctx.steps() == first_step + wishes.number("tell")) {
-        std::cout << c10::str("past step ", ctx.steps(), " \n");
-      }
-      const std::chrono::milliseconds life(wishes.number("die_after_ms"));
-      if (life.count() > 0 && std::chrono::steady_clock::now() > start + life) std::raise(SIGKILL);
+      attempt.after_step(ctx, wishes);
       misbehave(ctx, wishes, checkpoints);
     }
     auto& options = optimizer->param_groups()[0].options();

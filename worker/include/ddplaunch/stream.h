@@ -96,13 +96,14 @@ class ShardStream {
   using Length = std::function<std::int64_t(const std::filesystem::path&)>;
 
   // A shard's path need not be a file's. Give `length` if a shard's samples are quick to count.
-  ShardStream(const std::vector<std::filesystem::path>& shards, Open open, Length length = {})
+  ShardStream(const std::vector<std::filesystem::path>& shards, Open open,
+              const Length& length = {})
       : shards_{.paths = {shards.begin(), shards.end()},
                 .open =
                     [open = std::move(open)](const std::filesystem::path& path) {
                       return std::make_unique<detail::TypedShardReader<Sample>>(open(path));
                     },
-                .length = std::move(length)} {}
+                .length = length} {}
 
   // Applies `function` to each sample, after the shuffle and only on the sample's rank. LibTorch's
   // random functions draw from a generator of the sample's own.

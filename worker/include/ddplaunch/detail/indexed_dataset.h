@@ -52,8 +52,8 @@ constexpr bool starts_one_by_one() {
 }
 
 template <class Dataset>
-typename Dataset::BatchType get_seeded_batch(Dataset& dataset, c10::ArrayRef<std::size_t> samples,
-                                             c10::ArrayRef<std::uint64_t> seeds) {
+Dataset::BatchType get_seeded_batch(Dataset& dataset, c10::ArrayRef<std::size_t> samples,
+                                    c10::ArrayRef<std::uint64_t> seeds) {
   if constexpr (reads_one_by_one<Dataset>()) {
     typename Dataset::BatchType batch;
     for (std::size_t row = 0; row < samples.size(); ++row) {
@@ -66,8 +66,8 @@ typename Dataset::BatchType get_seeded_batch(Dataset& dataset, c10::ArrayRef<std
     return batch;
   } else {
     // MapDataset shows its parts only as const.
-    auto& inner = const_cast<typename Dataset::DatasetType&>(dataset.dataset());
-    auto& transform = const_cast<typename Dataset::TransformType&>(dataset.transform());
+    auto& inner = const_cast<Dataset::DatasetType&>(dataset.dataset());
+    auto& transform = const_cast<Dataset::TransformType&>(dataset.transform());
     return transform.apply_batch(get_seeded_batch(inner, samples, seeds));
   }
 }
@@ -107,7 +107,7 @@ class DatasetReader {
       return dataset_.get_stacked(samples);
     } else {
       std::unique_lock lock(mutex_);
-      auto batch = [&]() -> typename Dataset::BatchType {
+      auto batch = [&]() -> Dataset::BatchType {
         if constexpr (starts_one_by_one<Dataset>()) {
           if (!seeds.empty()) return get_seeded_batch(dataset_, samples, seeds);
         }
