@@ -1,5 +1,6 @@
 #include "launcher/net/rendezvous.h"
 
+#include <span>
 #include <utility>
 
 #include "common/environment.h"
