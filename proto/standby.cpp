@@ -34,8 +34,9 @@ struct OrderMessage {
 bool send_order(const FileDescriptor& socket, const StandbyOrder& order) {
   std::string text;
   std::vector<int> fds{order.stdout_fd, order.stderr_fd};
-  for (const auto& [name, value] : order.variables)
+  for (const auto& [name, value] : order.variables) {
     text.append(name).append("=").append(value).push_back('\0');
+  }
   for (const auto& [name, fd] : order.fds) {
     text.append(name + (fd >= 0 ? "+" : "-")).push_back('\0');
     if (fd >= 0) fds.push_back(fd);
