@@ -213,6 +213,7 @@ void Checkpointer::save(std::int64_t step, std::function<void()> on_disk) {
 }
 
 void Checkpointer::take_snapshot(std::int64_t step, bool can) {
+  registry_.unreduced.require_unchanged();
   const auto since_save = std::chrono::steady_clock::now() - last_save;
   snapshots_.take(can, store_.directory(), step, since_save, [&](const RankInfo& place) {
     finite_check_.check_all();
