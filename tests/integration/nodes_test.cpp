@@ -227,7 +227,7 @@ TEST(LostNode, IsWaitedForByAJobThatMayRestart) {
   const ResumableRun run;
   const ResumableRun unbroken;
   unbroken.launch(2);
-  const Launchers nodes("2", {"--max-restarts", "1"});
+  const Launchers nodes("2", {"--max-restarts", "1", "--snapshot-percent", "0"});
   Job first = nodes.start(0, run.arguments(1, {"every=5"}));
   Job second = nodes.start(1, run.arguments(1, {"every=5", "stick=12"}));
   second.await("stuck");

@@ -73,8 +73,9 @@ TEST(Resume, WhatFollowsAnEpochsLastStepRunsOnce) {
   const ResumableRun broken;
   unbroken.launch(2);
   expect_ending(
-      broken.launch(2, {"every=7", "die=9"}, {"--max-restarts", "1", "--backend", "gloo"}), 0,
-      {"restarting", "after step 7."});
+      broken.launch(2, {"every=7", "die=9"},
+                    {"--max-restarts", "1", "--snapshot-percent", "0", "--backend", "gloo"}),
+      0, {"restarting", "after step 7."});
   broken.expect_same_bits_as(unbroken);
 }
 

@@ -170,7 +170,7 @@ class InFiles(JobTest):
     def test_metrics_go_on_across_a_restart_and_a_second_launch(self) -> None:
         (self.folder / "logs").mkdir()
         (self.folder / "logs/metrics.jsonl").write_text('{"torn')
-        flags = "--log-dir logs --log-every 1 --max-restarts 1 --max-steps"
+        flags = "--log-dir logs --log-every 1 --max-restarts 1 --snapshot-percent 0 --max-steps"
         self.run_job(f"{flags} 7", "log_across_a_restart", "saves")
         self.run_job(f"{flags} 8", "log_across_a_restart", "saves")
 
