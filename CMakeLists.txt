@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 if(DDPLAUNCH_BUILD_WHEEL)  # Set by pyproject.toml.
   include(scripts/wheel/toolchain.cmake)
 endif()
-project(ddplaunch VERSION 0.5.0 LANGUAGES CXX)
+project(ddplaunch VERSION 0.6.0 LANGUAGES CXX)
 
 option(DDPLAUNCH_BUILD_EXAMPLES "Build the example trainers (needs zlib)" ${PROJECT_IS_TOP_LEVEL})
 option(DDPLAUNCH_BUILD_TESTS "Build the tests and the benchmark (needs GoogleTest)" OFF)

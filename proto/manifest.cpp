@@ -51,9 +51,9 @@ Manifest decode_manifest(std::string_view text) {
   Manifest manifest;
   try {
     const json::value fields = parse_json(text);
-    if (const auto version = fields.at("version").as_int64(); version > kVersionWithFrozen) {
+    if (const auto version = fields.at("version").as_int64(); version > kVersionWithPartitions) {
       throw NewerFormat("its format is version {}, and this ddplaunch reads up to version {}.",
-                        version, kVersionWithFrozen);
+                        version, kVersionWithPartitions);
     }
     manifest = json::value_to<Manifest>(fields);
   } catch (const boost::system::system_error& error) {

@@ -37,8 +37,10 @@ inline constexpr std::string_view kRankFiles = "rank-";
 
 // From this version of the format, a tensor may be stored as shards.
 inline constexpr std::int64_t kVersionWithShards = 2;
-// The latest version, in which frozen parameters may be left out.
+// From this version, frozen parameters may be left out.
 inline constexpr std::int64_t kVersionWithFrozen = 3;
+// The latest version, in which a tensor may be stored as the partitions of tensor parallelism.
+inline constexpr std::int64_t kVersionWithPartitions = 4;
 
 struct StoredFile {
   std::string name;

@@ -31,9 +31,9 @@ BOOST_DESCRIBE_STRUCT(Failure, (), (message, caused_by_peer, permanent, culprit,
 inline constexpr std::string_view kServeStoreArgument = "--serve-store";
 // With this argument in place of a trainer's path, a worker runs kChecks in order.
 inline constexpr std::string_view kCheckArgument = "--check";
-inline constexpr std::array<std::string_view, 9> kChecks{"start",      "all_reduce", "broadcast",
-                                                         "all_gather", "barrier",    "speed",
-                                                         "training",   "placement",  "shutdown"};
+inline constexpr std::array<std::string_view, 11> kChecks{
+    "start", "all_reduce", "broadcast", "all_gather", "barrier", "groups",
+    "speed", "training",   "mesh",      "placement",  "shutdown"};
 
 struct CheckPassed {
   std::string name;

@@ -197,6 +197,13 @@ Progress StatusTable::read(int slot) const {
   return progress;
 }
 
+GroupId StatusTable::latest_group(int slot) const { return at(slot).last_group; }
+
+std::optional<std::uint64_t> StatusTable::calls_in(int slot, GroupId group) const {
+  const Slot::GroupRow& row = at(slot).row(group);
+  return row.id == group ? std::optional(row.calls.load()) : std::nullopt;
+}
+
 std::optional<std::string> StatusTable::call_at(int slot, GroupId group,
                                                 std::uint64_t number) const {
   const std::uint64_t tag = Slot::tag(group, number);

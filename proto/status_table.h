@@ -18,10 +18,13 @@ inline constexpr int kStackSignal = SIGURG;
 // Identifies a process group in the job. Each group that a rank is in has a row in the rank's slot.
 // Groups with no common member can have the same row, so the id includes the first member.
 using GroupId = int;
-inline constexpr int kMaxGroups = 16;
+inline constexpr int kMaxGroups = 32;
 inline constexpr GroupId kWorldGroup = 0;
 constexpr GroupId group_id(int row, int first_rank) { return first_rank * kMaxGroups + row; }
 constexpr int row_of(GroupId group) { return group % kMaxGroups; }
+// The last row counts a rank's sends and receives, which no other rank has to match in number.
+inline constexpr int kRowOfMessages = kMaxGroups - 1;
+constexpr GroupId group_of_messages(int rank) { return group_id(kRowOfMessages, rank); }
 
 // How far one rank has come, for hang detection. Member names are JSON keys: do not rename.
 struct Progress {
@@ -103,6 +106,9 @@ class StatusTable {
   CheckpointStatus checkpoint_status(int slot) const;
 
   Progress read(int slot) const;
+  GroupId latest_group(int slot) const;
+  // Nothing if the rank is not in that group, or has made no call in it.
+  std::optional<std::uint64_t> calls_in(int slot, GroupId group) const;
   // Nothing if the rank has not reached that call, or is far past it.
   std::optional<std::string> call_at(int slot, GroupId group, std::uint64_t number) const;
   // Nothing if no value has been published yet, or if one is being written right now.

@@ -5,6 +5,7 @@ set(public_dirs ${CMAKE_CURRENT_SOURCE_DIR}/include ${CMAKE_CURRENT_BINARY_DIR}/
 add_library(ddplaunch_plain STATIC
   checkpoint/directory_lock.cpp
   comm/collective_checker.cpp
+  comm/mesh_plan.cpp
   comm/shm/collectives.cpp
   comm/shm/exchange.cpp
   compiled/expression.cpp
@@ -76,10 +77,12 @@ add_library(ddplaunch_runtime OBJECT
   checkpoint/writer.cpp
   comm/backend.cpp
   comm/collectives.cpp
+  comm/exchanges.cpp
   comm/gloo.cpp
   comm/process_group.cpp
   comm/rendezvous.cpp
   comm/shm/backend.cpp
+  comm/two_level_backend.cpp
   comm/world.cpp
   compat/operator_modes.cpp
   compiled/graph.cpp
@@ -99,16 +102,19 @@ add_library(ddplaunch_runtime OBJECT
   device/graph.cpp
   device/transfers.cpp
   formats/frozen.cpp
+  formats/partition.cpp
   formats/safetensors_file.cpp
   formats/shards.cpp
   formats/stored_tensor.cpp
   formats/torch_file.cpp
   fsdp/block.cpp
+  fsdp/cross_replica_reducer.cpp
   fsdp/scheduler.cpp
   metrics/metrics.cpp
   metrics/phase_timer.cpp
   metrics/profile.cpp
   model/digest.cpp
+  model/layout.cpp
   model/model.cpp
   model/parameter_registry.cpp
   model/shard_guard.cpp
@@ -139,6 +145,8 @@ add_library(ddplaunch_runtime OBJECT
   runtime/closing.cpp
   runtime/compiled_module.cpp
   runtime/context.cpp
+  runtime/group.cpp
+  runtime/parallel_layers.cpp
   runtime/precision.cpp
   runtime/sharded_module.cpp
   runtime/standby.cpp
@@ -149,6 +157,8 @@ add_library(ddplaunch_runtime OBJECT
   snapshot/peers.cpp
   status/launcher_link.cpp
   status/stacks.cpp
+  tensor_parallel/input_check.cpp
+  tensor_parallel/operators.cpp
   weights/export_weights.cpp
   weights/float8.cpp
   weights/load_weights.cpp

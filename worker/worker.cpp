@@ -144,7 +144,7 @@ int run_rank(TrainerEntry linked_in, char** trainer_argv, LauncherLink& link) {
     detail::Runtime runtime(world, status, metrics, settings, trainer_argv);
     if (is_check) {
       Context context(runtime);
-      or_exit(link, [&] { check.run(context, world.group()); });
+      or_exit(link, [&] { check.run(context, world); });
     } else {
       link.advice_for = std::bind_front(&CurrentSlices::advice_for, &runtime.slices);
       summary = or_exit(link, [&] { return run_trainer(linked_in, runtime, link); });

@@ -15,20 +15,28 @@ struct GptShape {
   bool recomputes = false;
 };
 
-// Causal self-attention and a feed-forward layer, each after a norm and added to its input.
+// Causal self-attention and a feed-forward layer, each after a norm and added to its input. If the
+// mesh has a tensor axis, a rank has only some heads and hidden features. Otherwise the parallel
+// layers are ordinary ones.
 struct BlockImpl : torch::nn::Module {
-  explicit BlockImpl(const GptShape& shape)
-      : heads(shape.heads),
-        recomputes(shape.recomputes),
-        attention_norm(
-            register_module("attention_norm", torch::nn::LayerNorm(std::vector{shape.width}))),
-        project(register_module("project", torch::nn::Linear(shape.width, 3 * shape.width))),
-        merge(register_module("merge", torch::nn::Linear(shape.width, shape.width))),
-        feed_forward(register_module(
-            "feed_forward", torch::nn::Sequential(
-                                torch::nn::LayerNorm(std::vector{shape.width}),
-                                torch::nn::Linear(shape.width, 4 * shape.width), torch::nn::GELU(),
-                                torch::nn::Linear(4 * shape.width, shape.width)))) {}
+  BlockImpl(ddplaunch::Context& ctx, const GptShape& shape)
+      : head_width(shape.width / shape.heads), recomputes(shape.recomputes) {
+    using ddplaunch::ColumnParallelLinear;
+    using ddplaunch::RowParallelLinear;
+    using torch::nn::Linear;
+    const std::int64_t width = shape.width;
+    attention_norm = register_module("attention_norm", torch::nn::LayerNorm(std::vector{width}));
+    project =
+        register_module("project", ColumnParallelLinear(ctx, Linear(width, 3 * width),
+                                                        {.multiple_of = head_width, .fused = 3}));
+    merge = register_module(
+        "merge", RowParallelLinear(ctx, Linear(width, width), {.multiple_of = head_width}));
+    feed_forward = register_module("feed_forward", torch::nn::Sequential());
+    feed_forward->push_back(torch::nn::LayerNorm(std::vector{width}));
+    feed_forward->push_back(ColumnParallelLinear(ctx, Linear(width, 4 * width)));
+    feed_forward->push_back(torch::nn::GELU());
+    feed_forward->push_back(RowParallelLinear(ctx, Linear(4 * width, width)));
+  }
 
   torch::Tensor forward(const torch::Tensor& x) {
     if (!recomputes) return compute(x);
@@ -36,35 +44,38 @@ struct BlockImpl : torch::nn::Module {
   }
 
   torch::Tensor compute(torch::Tensor x) {
-    const auto parts = project(attention_norm(x))
-                           .unflatten(2, {3 * heads, x.size(2) / heads})
-                           .transpose(1, 2)
-                           .chunk(3, 1);
+    const auto fused = project(attention_norm(x));
+    const auto parts =
+        fused.unflatten(2, {fused.size(2) / head_width, head_width}).transpose(1, 2).chunk(3, 1);
     const auto attended = torch::scaled_dot_product_attention(parts[0], parts[1], parts[2], {}, 0,
                                                               /*is_causal=*/true);
     x = x + merge(attended.transpose(1, 2).flatten(2));
     return x + feed_forward->forward(x);
   }
 
-  std::int64_t heads;
+  std::int64_t head_width;
   bool recomputes;
-  torch::nn::LayerNorm attention_norm;
-  torch::nn::Linear project;
-  torch::nn::Linear merge;
-  torch::nn::Sequential feed_forward;
+  torch::nn::LayerNorm attention_norm = nullptr;
+  ddplaunch::ColumnParallelLinear project = nullptr;
+  ddplaunch::RowParallelLinear merge = nullptr;
+  torch::nn::Sequential feed_forward = nullptr;
 };
 TORCH_MODULE(Block);
 
-// From tokens [batch, length] to scores for each next token [batch, length, alphabet].
+// From tokens [batch, length] to this rank's part of the scores [batch, length, alphabet].
 struct GptImpl : torch::nn::Module {
   GptImpl(ddplaunch::Context& ctx, const GptShape& shape)
-      : characters(
-            register_parameter("characters", 0.05 * torch::randn({shape.alphabet, shape.width}))),
+      : characters(register_module(
+            "characters",
+            ddplaunch::ParallelEmbedding(
+                ctx, torch::nn::Embedding::from_pretrained(
+                         0.05 * torch::randn({shape.alphabet, shape.width}),
+                         torch::nn::EmbeddingFromPretrainedOptions().freeze(false))))),
         positions(
             register_parameter("positions", 0.05 * torch::randn({shape.context, shape.width}))),
         blocks(register_module("blocks", torch::nn::Sequential())) {
     for (std::int64_t layer = 0; layer < shape.layers; ++layer) {
-      const Block block(shape);
+      const Block block(ctx, shape);
       if (shape.is_sharded) {
         blocks->push_back(ddplaunch::Sharded(ctx, block));  // It frees the other ranks' shards.
       } else {
@@ -75,11 +86,11 @@ struct GptImpl : torch::nn::Module {
   }
 
   torch::Tensor forward(const torch::Tensor& tokens) {
-    const auto x = torch::embedding(characters, tokens) + positions.narrow(0, 0, tokens.size(1));
-    return torch::linear(blocks->forward(x), characters);  // The output shares the input's weights.
+    const auto x = characters(tokens) + positions.narrow(0, 0, tokens.size(1));
+    return characters->logits(blocks->forward(x));  // The output shares the input's weights.
   }
 
-  torch::Tensor characters;
+  ddplaunch::ParallelEmbedding characters;
   torch::Tensor positions;
   torch::nn::Sequential blocks;
 };

@@ -25,6 +25,8 @@ struct Flags {
   std::int64_t batch = 32;
   double learning_rate = 5e-3;
   std::int64_t sample_length = 400;
+  int tensor = 1;
+  bool hybrid = false;
   bool split = false;
   bool graph = false;
   torch::Dtype dtype = torch::kFloat;
@@ -43,6 +45,9 @@ void declare(CLI::App& app, Flags& flags) {
   app.add_option("--sample", flags.sample_length, "Characters to write at the end");
   app.add_flag("--split", flags.split, "Divide gradients and optimizer state among the ranks");
   app.add_flag("--shard", flags.shape.is_sharded, "Divide the blocks' weights too");
+  app.add_flag("--hybrid", flags.hybrid, "Divide those only within each node");
+  app.add_option("--tensor", flags.tensor, "Divide each layer among this many ranks, up to 4")
+      ->check(positive);
   app.add_flag("--recompute", flags.shape.recomputes, "Keep no activations within the blocks");
   app.add_flag("--graph", flags.graph, "On GPUs, replay each step as a CUDA graph")
       ->excludes("--recompute");
@@ -56,13 +61,15 @@ double learning_rate_at(std::int64_t step, const Flags& flags) {
   return flags.learning_rate * warm * (1 - 0.9 * done);
 }
 
-std::string write_sample(Gpt& gpt, const Corpus& corpus, const Flags& flags, torch::Device device) {
+std::string write_sample(ddplaunch::Context& ctx, Gpt& gpt, const Corpus& corpus,
+                         const Flags& flags) {
   const torch::NoGradGuard no_grad;
   auto recent =
-      torch::full({1, 1}, corpus.tokens.back(), torch::device(device).dtype(torch::kLong));
+      torch::full({1, 1}, corpus.tokens.back(), torch::device(ctx.device()).dtype(torch::kLong));
   std::string text;
   for (std::int64_t written = 0; written < flags.sample_length; ++written) {
-    const auto next = (gpt(recent).select(1, -1) / kTemperature).softmax(1).multinomial(1);
+    const auto scores = ddplaunch::gather_features(ctx, gpt(recent).select(1, -1));
+    const auto next = (scores / kTemperature).softmax(1).multinomial(1);
     text += corpus.alphabet[static_cast<std::size_t>(next.item<std::int64_t>())];
     recent = torch::cat({recent, next}, 1).slice(1, -flags.shape.context);
   }
@@ -89,6 +96,9 @@ int train(ddplaunch::Context& ctx) {
   }
   flags.shape.alphabet = std::ssize(corpus.alphabet);
 
+  if (flags.hybrid || flags.tensor > 1) {
+    ctx.init_mesh({.replicate = flags.hybrid ? 0 : 1, .tensor = flags.tensor});
+  }
   ctx.seed(0);
   // A passage starts at every character, and its target is the same passage one further on.
   const auto passages = torch::tensor(corpus.tokens).unfold(0, context + 1, 1);
@@ -104,7 +114,8 @@ int train(ddplaunch::Context& ctx) {
   const auto learn = [&](const torch::Tensor& text, const torch::Tensor& next) {
     optimizer.zero_grad();
     const auto casts = ctx.autocast(flags.dtype);
-    const auto loss = torch::cross_entropy_loss(gpt(text).flatten(0, 1), next.flatten());
+    const auto loss = ddplaunch::parallel_cross_entropy(ctx, gpt(text).flatten(0, 1),
+                                                        next.flatten(), flags.shape.alphabet);
     ctx.backward(loss, {.weight = loader.slice_size() * context});
     ctx.clip_and_step(optimizer, 1.0);
     ctx.log("loss", loss, loader.slice_size());
@@ -126,7 +137,7 @@ int train(ddplaunch::Context& ctx) {
   }
 
   // On every rank, as a sharded block's forward needs them all.
-  const std::string sample = write_sample(gpt, corpus, flags, ctx.device());
+  const std::string sample = write_sample(ctx, gpt, corpus, flags);
   if (ctx.is_main()) std::cout << "--- sample ---\n" << sample << "\n--------------\n";
   return 0;
 }

@@ -57,7 +57,18 @@ std::string how_it_ended(const RankExited& exit) {
          "job's memory limit.";
 }
 
+std::string how_it_deadlocks(const std::vector<RankState>& circle) {
+  std::string text = "is in a deadlock:";
+  for (std::size_t index = 0; index < circle.size(); ++index) {
+    text += fmt::format(" rank {} waits for rank {} in {}{}", circle[index].rank,
+                        circle[(index + 1) % circle.size()].rank, circle[index].progress.last_call,
+                        index + 1 < circle.size() ? ";" : ".");
+  }
+  return text + " All ranks must use their groups in one order.";
+}
+
 std::string how_it_hangs(const Hang& hang) {
+  if (hang.is_deadlock) return how_it_deadlocks(hang.stuck_ranks);
   const auto& [rank, progress, stopped] = hang.stuck_ranks.at(0);
   std::string text = stopped ? "is stopped" : "is stuck";
   if (!stopped && hang.others_are_ahead && progress.unreached_call > 0) {
@@ -75,6 +86,9 @@ std::string how_it_hangs(const Hang& hang) {
   }
   if (!also_stuck.empty()) text += ", like " + list_ranks(also_stuck);
   if (hang.others_are_ahead) text += ", and the others wait for it";
+  if (const auto& waiting = hang.waits_in_subgroup) {
+    text += fmt::format(", as rank {} does in {}", waiting->rank, waiting->progress.last_call);
+  }
   return text + (hang.output_is_blocked ? ". Nothing is reading its output." : ".");
 }
 

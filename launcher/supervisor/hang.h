@@ -24,6 +24,10 @@ struct Hang {
   std::chrono::milliseconds timeout{};
   std::string stack{};             // Of the first stuck rank.
   bool output_is_blocked = false;  // For the first stuck rank.
+  // A rank that waits for the first stuck one, in a collective of a group other than the world.
+  std::optional<RankState> waits_in_subgroup{};
+  // If set, each stuck rank waits for the next one in some group, and the last for the first.
+  bool is_deadlock = false;
 };
 
 Hang find_stuck_ranks(std::vector<RankState> live_ranks);

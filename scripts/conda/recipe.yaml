@@ -1,7 +1,7 @@
 # For rattler-build; scripts/package runs it. The versions are those of environments/cpu.yml.
 package:
   name: ddplaunch
-  version: 0.5.0
+  version: 0.6.0
 
 source:
   path: ../..

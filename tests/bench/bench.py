@@ -12,6 +12,7 @@ from contenders import WORKLOADS, Contenders, alternate
 from exported import measure_exported
 from launchers import measure_launchers
 from loaders import measure_loader
+from meshes import measure_meshes
 from nodes import measure_nodes
 from recovery import measure_failures, measure_peers_failures, measure_restarts
 from scaling import measure_all_reduce, measure_busy_host, measure_crowding, measure_size
@@ -61,6 +62,7 @@ MEASURES = {
     "checkpoints": measure_checkpoints,
     "launcher": measure_launchers,
     "nodes": measure_nodes,
+    "meshes": measure_meshes,
     "restarts": measure_restarts,
     "failures": measure_failures,
     "peers_failures": measure_peers_failures,

@@ -97,7 +97,7 @@ class Contenders:
         """The words and variables for a mode of either side, or for the floor."""
         if self.device == "cpu" and not has_fast_bfloat16():
             arguments = (*arguments, "--float32")
-        if mode not in PEER_MODES:
+        if mode not in (*PEER_MODES, "tp"):
             return self.workload(*arguments, "--mode", OWN_MODES.get(mode, mode)), self._threads()
         torchrun = [*TORCHRUN, "--nproc-per-node", str(self.ranks)]
         script = str(Path(__file__).with_name("peer_ddp.py"))

@@ -6,32 +6,49 @@ namespace {
 
 namespace nn = torch::nn;
 
-struct BlockImpl : nn::Module {
-  BlockImpl(std::int64_t width, std::int64_t head_count)
-      : heads(head_count),
-        norm1(register_module("norm1", nn::LayerNorm(std::vector{width}))),
-        qkv(register_module("qkv", nn::Linear(width, 3 * width))),
-        out(register_module("out", nn::Linear(width, width))),
-        norm2(register_module("norm2", nn::LayerNorm(std::vector{width}))),
-        up(register_module("up", nn::Linear(width, 4 * width))),
-        down(register_module("down", nn::Linear(4 * width, width))) {}
+// With a context, the layer is tensor-parallel.
+template <class Parallel>
+nn::AnyModule linear_layer(ddplaunch::Context* ctx, std::int64_t inputs, std::int64_t outputs,
+                           const ddplaunch::ParallelLinearOptions& options = {}) {
+  const nn::Linear layer(inputs, outputs);
+  return ctx != nullptr ? nn::AnyModule(Parallel(*ctx, layer, options)) : nn::AnyModule(layer);
+}
+constexpr auto kColumns = linear_layer<ddplaunch::ColumnParallelLinear>;
+constexpr auto kRows = linear_layer<ddplaunch::RowParallelLinear>;
 
-  torch::Tensor forward(torch::Tensor x) {
-    const auto parts =
-        qkv(norm1(x)).view({x.size(0), x.size(1), 3, heads, -1}).permute({2, 0, 3, 1, 4}).unbind(0);
-    const auto mixed = torch::scaled_dot_product_attention(parts[0], parts[1], parts[2], {}, 0,
-                                                           /*is_causal=*/true);
-    x = x + out(mixed.transpose(1, 2).reshape(x.sizes()));
-    return x + down(torch::gelu(up(norm2(x))));
+struct BlockImpl : nn::Module {
+  BlockImpl(std::int64_t width, std::int64_t heads, ddplaunch::Context* parallel = nullptr)
+      : head_width(width / heads),
+        norm1(register_module("norm1", nn::LayerNorm(std::vector{width}))),
+        qkv(add("qkv", kColumns(parallel, width, 3 * width, {head_width, /*fused=*/3}))),
+        out(add("out", kRows(parallel, width, width, {head_width}))),
+        norm2(register_module("norm2", nn::LayerNorm(std::vector{width}))),
+        up(add("up", kColumns(parallel, width, 4 * width, {}))),
+        down(add("down", kRows(parallel, 4 * width, width, {}))) {}
+
+  nn::AnyModule add(const char* name, nn::AnyModule layer) {
+    register_module(name, layer.ptr());
+    return layer;
   }
 
-  std::int64_t heads;
+  torch::Tensor forward(torch::Tensor x) {
+    const auto parts = qkv.forward(norm1(x))
+                           .view({x.size(0), x.size(1), 3, -1, head_width})
+                           .permute({2, 0, 3, 1, 4})
+                           .unbind(0);
+    const auto mixed = torch::scaled_dot_product_attention(parts[0], parts[1], parts[2], {}, 0,
+                                                           /*is_causal=*/true);
+    x = x + out.forward(mixed.transpose(1, 2).flatten(2));
+    return x + down.forward(torch::gelu(up.forward(norm2(x))));
+  }
+
+  std::int64_t head_width;
   nn::LayerNorm norm1;
-  nn::Linear qkv;
-  nn::Linear out;
+  nn::AnyModule qkv;
+  nn::AnyModule out;
   nn::LayerNorm norm2;
-  nn::Linear up;
-  nn::Linear down;
+  nn::AnyModule up;
+  nn::AnyModule down;
 };
 TORCH_MODULE(Block);
 
@@ -145,6 +162,15 @@ nn::Sequential make_model(const std::string& name, const WorkloadOptions& option
     add_dense_layers(model, sharding, {784, 256, 128, 10});
     return model;
   }
+  if (name == "wide" && options.tensor_parallel != nullptr) {
+    for (int layer = 0; layer < 6 * times; ++layer) {
+      model->push_back(
+          (layer % 2 == 0 ? kColumns : kRows)(options.tensor_parallel, 2048, 2048, {}));
+      model->push_back(nn::ReLU());
+    }
+    add_dense_layers(model, sharding, {2048, 10});
+    return model;
+  }
   if (name == "wide") {
     std::vector<std::int64_t> widths(6 * times + 1, 2048);
     widths.push_back(10);
@@ -161,7 +187,9 @@ nn::Sequential make_model(const std::string& name, const WorkloadOptions& option
     add_dense_layers(model, sharding, {3136, 128, 10});
     return model;
   }
-  for (int block = 0; block < 6 * times; ++block) add_layer(model, sharding, Block(256, 4));
+  for (int block = 0; block < 6 * times; ++block) {
+    add_layer(model, sharding, Block(256, 4, options.tensor_parallel));
+  }
   model->push_back(nn::Flatten());
   add_dense_layers(model, sharding, {std::int64_t{32} * 256, 10});
   return model;

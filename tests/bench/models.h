@@ -20,9 +20,10 @@ struct Workload {
 };
 
 struct WorkloadOptions {
-  int times = 1;                           // The layers of wide and transformer.
-  bool full_size = false;                  // Of gpt2 and resnet50.
-  ddplaunch::Context* sharding = nullptr;  // Set, each block is a Sharded.
+  int times = 1;                                  // The layers of wide and transformer.
+  bool full_size = false;                         // Of gpt2 and resnet50.
+  ddplaunch::Context* sharding = nullptr;         // Set, each block is a Sharded.
+  ddplaunch::Context* tensor_parallel = nullptr;  // Set, wide and transformer have parallel layers.
 };
 
 // All but the model.

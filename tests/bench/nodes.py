@@ -47,15 +47,15 @@ def two_hosts() -> Iterator[list[Command]]:
 
 
 def run_on_both(
-    hosts: list[Command], launcher: Command, program: Command, **variables: str
+    hosts: list[Command], launcher: Command, program: Command, ranks: int, given: dict[str, str]
 ) -> Result:
-    meeting = ["--nnodes=2", "--nproc-per-node=1", "--master-addr=10.9.0.10"]
+    meeting = ["--nnodes=2", f"--nproc-per-node={ranks}", "--master-addr=10.9.0.10"]
     first, second = (
         [*host, *launcher, *meeting, f"--node-rank={number}", *program]
         for number, host in enumerate(hosts)
     )
-    threads = str(max(1, len(os.sched_getaffinity(0)) // 2))
-    variables |= {
+    threads = str(max(1, len(os.sched_getaffinity(0)) // (2 * ranks)))
+    variables = given | {
         "GLOO_SOCKET_IFNAME": "eth0",
         "OMP_NUM_THREADS": threads,
         "CUDA_VISIBLE_DEVICES": "",
@@ -88,11 +88,11 @@ def measure_steps(build_dir: Path, rounds: int) -> None:
         for name in WORKLOADS:
             runs = {
                 "ours": partial(
-                    run_on_both, hosts, ours, [str(build_dir / "tests/workloads.so"), name]
+                    run_on_both, hosts, ours, [str(build_dir / "tests/workloads.so"), name], 1, {}
                 ),
-                "default": partial(run_on_both, hosts, torchrun, [script, name]),
+                "default": partial(run_on_both, hosts, torchrun, [script, name], 1, {}),
                 "tuned": partial(
-                    run_on_both, hosts, torchrun, [script, name, "--mode=tuned"], **TUNED_MALLOC
+                    run_on_both, hosts, torchrun, [script, name, "--mode=tuned"], 1, TUNED_MALLOC
                 ),
             }
             results = alternate(dict(runs), rounds)

@@ -14,6 +14,8 @@ Modes:
   tuned            A fused optimizer and bucket views. The modes below have these too.
   zero             ZeroRedundancyOptimizer.
   fsdp2            fully_shard around each layer that workloads.cpp wraps in Sharded.
+  hsdp             The same within each node, and replicas across the nodes.
+  tp               Tensor parallelism over all ranks, for wide and transformer.
   compile          torch.compile of the model and the loss.
   reduce-overhead  The same with CUDA graphs.
 """
@@ -35,7 +37,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.parallel import DistributedDataParallel
 
-MODES = ("default", "tuned", "zero", "fsdp2", "compile", "reduce-overhead")
+MODES = ("default", "tuned", "zero", "fsdp2", "hsdp", "tp", "compile", "reduce-overhead")
 LEARNING_RATE = 1e-5  # Low, so that the last loss is far from zero and worth comparing.
 GROUPS_OF_STEPS = 5
 
@@ -52,11 +54,18 @@ class WithLoss(nn.Module):
 
 
 # Modules that only one mode needs are imported there, as the benchmark also times start-up.
-def shard(root: nn.Module, workload: Workload, device: torch.device, casts: bool) -> None:
+def shard(
+    root: nn.Module, workload: Workload, device: torch.device, casts: bool, mode: str
+) -> None:
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-    mesh = init_device_mesh(device.type, (dist.get_world_size(),))
+    ranks, in_node = dist.get_world_size(), int(os.environ["LOCAL_WORLD_SIZE"])
+    if mode == "hsdp":
+        axes = ("replicate", "shard")
+        mesh = init_device_mesh(device.type, (ranks // in_node, in_node), mesh_dim_names=axes)
+    else:
+        mesh = init_device_mesh(device.type, (ranks,))
     # BatchNorm needs its weights in the dtype of its statistics, so only GPT-2 gathers in 16 bits.
     dtype = torch.bfloat16 if casts and workload.reads_tokens else None
     policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32)
@@ -64,6 +73,31 @@ def shard(root: nn.Module, workload: Workload, device: torch.device, casts: bool
     dense = [module for module in workload.model.children() if isinstance(module, nn.Linear)]
     for module in [*blocks, *dense, root]:
         fully_shard(module, mesh=mesh, mp_policy=policy)
+
+
+def divide_layers(model: nn.Module, device: torch.device) -> None:
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor.parallel import (
+        ColwiseParallel,
+        RowwiseParallel,
+        parallelize_module,
+    )
+
+    ranks = dist.get_world_size()
+    pairs: list[tuple[str, str]] = []
+    for name, block in model.named_children():
+        if not isinstance(block, Block):
+            continue
+        # Each rank's rows must be neighbours, and have its heads' queries, keys and values.
+        for tensor in (block.qkv.weight, block.qkv.bias):
+            tensor.data = tensor.data.unflatten(0, (3, ranks, -1)).transpose(0, 1).flatten(0, 2)
+        block.heads //= ranks
+        pairs += [(f"{name}.qkv", f"{name}.out"), (f"{name}.up", f"{name}.down")]
+    dense = [name for name, layer in model.named_children() if isinstance(layer, nn.Linear)]
+    pairs += zip(dense[::2], dense[1::2], strict=False)
+    mesh = init_device_mesh(device.type, (ranks,))
+    for column, row in pairs:
+        parallelize_module(model, mesh, {column: ColwiseParallel(), row: RowwiseParallel()})
 
 
 def require_vector_code() -> None:
@@ -77,6 +111,10 @@ def require_vector_code() -> None:
 
 
 def make_optimizer(model: nn.Module, mode: str, lr: float) -> torch.optim.Optimizer:
+    if mode == "tp":  # A fused step takes only DTensors, or none.
+        kinds = dict.fromkeys(type(parameter) for parameter in model.parameters())
+        groups = [{"params": [p for p in model.parameters() if type(p) is kind]} for kind in kinds]
+        return torch.optim.AdamW(groups, lr=lr, fused=True)
     if mode != "zero":
         return torch.optim.AdamW(model.parameters(), lr=lr, fused=mode != "default" or None)
     from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -93,12 +131,14 @@ class Trainer:
         mode = args.mode
         self.workload, self.mode, self.device = workload, mode, device
         self.casts = workload.mixed_precision and not args.float32
-        torch.manual_seed(1 + dist.get_rank())
+        torch.manual_seed(1 if mode == "tp" else 1 + dist.get_rank())
         drawn = [workload.draw_batch() for _ in range(workload.micro_batches)]
         self.batches = [(self.place(x), y.to(device)) for x, y in drawn]
         self.model: nn.Module = WithLoss(workload.model).to(device)
-        if mode == "fsdp2":  # It takes only contiguous parameters.
-            shard(self.model, workload, device, self.casts)
+        if mode in ("fsdp2", "hsdp"):  # They take only contiguous parameters.
+            shard(self.model, workload, device, self.casts, mode)
+        elif mode == "tp":
+            divide_layers(workload.model, device)
         else:
             for parameter in self.model.parameters():
                 parameter.data = self.place(parameter.data)
@@ -198,7 +238,8 @@ def main() -> None:
     peak = torch.tensor(peak_mib(device), device=device)
     dist.all_reduce(peak, dist.ReduceOp.MAX)
     if dist.get_rank() == 0:
-        items = dist.get_world_size() * sum(y.numel() for _, y in trainer.batches)
+        data_ranks = 1 if args.mode == "tp" else dist.get_world_size()
+        items = data_ranks * sum(y.numel() for _, y in trainer.batches)
         figures = {"step_ms": step_ms, "items": items, "peak_mib": peak.item(), "losses": losses}
         print(json.dumps(figures))
     dist.barrier()

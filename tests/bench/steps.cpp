@@ -17,7 +17,8 @@ Workload placed_workload(ddplaunch::Context& ctx, const StepOptions& options) {
   const bool full_size = options.full_size || ctx.device().is_cuda();
   ddplaunch::Context* const sharding = options.mode == "sharded" ? &ctx : nullptr;
   Workload workload = options.model.empty()
-                          ? make_workload(options.workload, {options.times, full_size, sharding})
+                          ? make_workload(options.workload, {options.times, full_size, sharding,
+                                                             options.tensor > 1 ? &ctx : nullptr})
                           : describe_workload(options.workload, full_size);
   if (!options.model.empty()) {
     workload.model =
@@ -49,7 +50,7 @@ class Trainer {
         workload_(placed_workload(ctx, options)),
         parameters_(workload_.model->parameters()),
         optimizer_(parameters_, torch::optim::AdamWOptions(options.learning_rate)) {
-    torch::manual_seed(1 + ctx.rank());
+    torch::manual_seed(1 + ctx.rank() / options.tensor);
     for (int number = 0; number < workload_.micro_batches; ++number) {
       const auto [x, y] = workload_.draw_batch();
       batches_.emplace_back(x.to(ctx.device()), y.to(ctx.device()));
@@ -142,7 +143,8 @@ StepResult time_steps(ddplaunch::Context& ctx, const StepOptions& options) {
     step_ms.push_back(group_ms / static_cast<double>(on_device.size()));
     for (const torch::Tensor& loss : on_device) losses.push_back(loss.item<double>());
   }
-  return {median_after_warm_up(step_ms), ctx.world_size() * trainer.items(), losses};
+  return {median_after_warm_up(step_ms), ctx.world_size() / options.tensor * trainer.items(),
+          losses};
 }
 
 void time_wait_for_data(ddplaunch::Context& ctx, const StepOptions& options,

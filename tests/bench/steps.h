@@ -14,6 +14,7 @@ struct StepOptions {
   int count = 0;  // 0 is the workload's own number. So it is for `batch`.
   int batch = 0;
   int times = 1;
+  int tensor = 1;  // The mesh's axis, whose ranks are neighbours.
   bool full_size = false;
   bool float32 = false;
   bool logs = false;

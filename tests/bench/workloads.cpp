@@ -40,6 +40,7 @@ int train(ddplaunch::Context& ctx) {
   std::string directory;
   int megabytes = 100;
   bool counts = false;
+  bool is_hybrid = false;
   CLI::App app("Times a training step.", "workloads.so");
   app.add_option("workload", steps.workload)
       ->required()
@@ -47,6 +48,8 @@ int train(ddplaunch::Context& ctx) {
                              "save", "restore", "all_reduce"}));
   app.add_option("--mode", steps.mode, "floor is forward and backward alone")
       ->check(CLI::IsMember({"default", "split", "sharded", "graph", "floor"}));
+  app.add_flag("--hybrid", is_hybrid, "Shard within each node");
+  app.add_option("--tensor", steps.tensor, "Tensor-parallel ranks, for wide and transformer");
   app.add_option("--model", steps.model, "The workload's model and loss, exported from Python");
   app.add_option("--times", steps.times, "As large, in layers, for wide and transformer");
   app.add_flag("--full-size", steps.full_size, "For gpt2 and resnet50. The default on GPUs");
@@ -62,6 +65,7 @@ int train(ddplaunch::Context& ctx) {
   app.add_option("--lr", steps.learning_rate);
   app.add_flag("--log", steps.logs, "Log the loss at each step");
   if (const auto code = parse_flags(ctx, app)) return *code;
+  if (is_hybrid || steps.tensor > 1) ctx.init_mesh({.tensor = steps.tensor});
   const std::string& name = steps.workload;
   if (name == "recover") train_until_killed(ctx, directory);
   if (name == "save") return time_saves(ctx, directory);

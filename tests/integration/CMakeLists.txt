@@ -5,6 +5,7 @@ ddplaunch_add_trainer(scenarios
   scenarios/devices.cpp
   scenarios/endings.cpp
   scenarios/main.cpp
+  scenarios/meshes.cpp
   scenarios/mistakes.cpp
   scenarios/probes.cpp
   scenarios/questionable.cpp
@@ -29,6 +30,7 @@ add_executable(job_tests
   failover_test.cpp
   hosts_test.cpp
   launcher_test.cpp
+  meshes_test.cpp
   newcomer_test.cpp
   nodes_test.cpp
   numa_test.cpp
@@ -81,6 +83,7 @@ ddplaunch_add_trainer(on_every_rank
   on_every_rank/frozen_traffic_test.cpp
   on_every_rank/gradients_test.cpp
   on_every_rank/graphs_test.cpp
+  on_every_rank/groups_test.cpp
   on_every_rank/loader_test.cpp
   on_every_rank/losses_test.cpp
   on_every_rank/main.cpp
@@ -101,10 +104,11 @@ ddplaunch_add_trainer(on_every_rank
   on_every_rank/stored_shards_test.cpp
   on_every_rank/streams_test.cpp
   on_every_rank/sync_batch_norm_test.cpp
+  on_every_rank/tensor_parallel_test.cpp
   on_every_rank/trained_only_test.cpp
   on_every_rank/warmup_lr_test.cpp
   on_every_rank/weights_test.cpp)
-ddplaunch_batch_size(on_every_rank 17)
+ddplaunch_batch_size(on_every_rank 18)
 target_link_libraries(on_every_rank PRIVATE GTest::gmock)
 target_compile_definitions(on_every_rank PRIVATE DDPLAUNCH_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 
@@ -150,6 +154,33 @@ run_on_ranks(StoredModel shm 1)
 run_on_ranks(RandomLoops shm 1 3 4)
 run_on_ranks(RandomLoops gloo 2)
 
+run_on_ranks(Groups shm 1 8)
+run_on_ranks(Groups gloo 4)
+
+# Each mesh is REPLICATExSHARDxTENSOR. The backend may be "simulated".
+set(simulated_environment
+  "RIG_DEVICES=libsim_devices.so;LD_LIBRARY_PATH=$<TARGET_FILE_DIR:sim_devices>")
+function(run_on_meshes suite backend)
+  set(launcher ddplaunch_launcher --device cpu --backend ${backend})
+  if(backend STREQUAL simulated)
+    set(launcher rig_launcher --strict-placement)
+  endif()
+  foreach(mesh ${ARGN})
+    string(REPLACE x * product ${mesh})
+    math(EXPR ranks ${product})
+    string(REGEX REPLACE x.*x , axes ${mesh})
+    add_integration_test(${suite}.${backend}.${mesh} ${launcher} --nproc ${ranks}
+      --collective-timeout 2m $<TARGET_FILE:on_every_rank> --mesh=${axes} --gtest_filter=${suite}*)
+    set_property(TEST ${suite}.${backend}.${mesh} PROPERTY ENVIRONMENT "${simulated_environment}")
+  endforeach()
+endfunction()
+run_on_meshes(TensorParallel shm 1x1x1 1x2x3 2x2x2)
+run_on_meshes(TensorParallel gloo 2x1x2)
+run_on_meshes(TensorParallel simulated 1x2x2)
+run_on_meshes(Modes shm 2x2x1)
+run_on_meshes(RandomLoops shm 2x3x1)
+set_property(TEST TensorParallel.shm.1x2x3 APPEND PROPERTY LABELS quick libtorch)
+
 function(label_runs label)
   list(TRANSFORM ARGN APPEND _ranks)
   set_property(TEST ${ARGN} APPEND PROPERTY LABELS ${label})
@@ -176,7 +207,7 @@ function(run_on_simulated_devices suite devices)
   add_test(NAME ${name} COMMAND rig_launcher --devices ${devices} --strict-placement
     --collective-timeout 2m $<TARGET_FILE:on_every_rank> --gtest_filter=${suite}*-${sparse_tests})
   set_tests_properties(${name} PROPERTIES LABELS placement TIMEOUT 600 ENVIRONMENT
-    "RIG_DEVICES=libsim_devices.so;LD_LIBRARY_PATH=$<TARGET_FILE_DIR:sim_devices>")
+    "${simulated_environment}")
 endfunction()
 foreach(suite Placement Checkpoints Collectives Context Gradients Graphs Loader Models Scatter Weights
     Modes Sharded SyncBatchNorm Batches Losses NonFinite RandomLoops Recompute State Captured OnDevice)
@@ -189,6 +220,7 @@ run_on_simulated_devices(Spread 0,2)
 set_property(TEST Gradients.simulated.0-2 OnDevice.simulated.0-2 Weights.simulated.0-2
   APPEND PROPERTY LABELS libtorch)
 run_on_simulated_devices(FourDevices 0-3)
+run_on_simulated_devices(Groups 0-3)
 
 # Exported code runs only on the version that has compiled it, and our Pythons have 2.11 or later.
 if(Torch_VERSION VERSION_GREATER_EQUAL 2.11)
@@ -207,7 +239,7 @@ set_tests_properties(Gpu.a_missing_gpu_fails_if_it_is_required PROPERTIES LABELS
 if(DDPLAUNCH_WITH_CUDA)
   set(launcher $<TARGET_FILE:ddplaunch_launcher>)
   set(all_on_every_rank $<TARGET_FILE:on_every_rank> 
-    --gtest_filter=-Placement.*:Spread.*:FourDevices.*:Compiled*)
+    --gtest_filter=-Placement.*:Spread.*:FourDevices.*:Compiled*:TensorParallel*)
   add_gpu_test(check 1 ${launcher} check --device cuda)
   foreach(ranks 1 2 3)
     add_gpu_test(on_every_rank.${ranks}_ranks ${ranks} ${launcher} --device cuda --nproc ${ranks}
@@ -222,9 +254,6 @@ if(DDPLAUNCH_WITH_CUDA)
   add_gpu_test(spread_model 2
     ${launcher} --nproc 1 --gpus-per-rank 2 --strict-placement $<TARGET_FILE:scenarios> train_spread_out)
 endif()
-
-add_executable(subgroups subgroups.cpp ${PROJECT_SOURCE_DIR}/scripts/cmake/trainer_main.cpp)
-target_link_libraries(subgroups PRIVATE ddplaunch_runtime)
 
 # Against Python's DistributedDataParallel.
 foreach(case "mlp;3" "conv;2" "transformer;2" "wide;2")

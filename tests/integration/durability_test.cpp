@@ -144,9 +144,9 @@ TEST(Durability, WithNoGoodCheckpointTheJobFailsAndTouchesNothing) {
 TEST(Durability, ALaterReleasesCheckpointIsNotPassedOver) {
   const ResumableRun run;
   run.launch(1, {"every=1"}, {"--max-steps", "2"});
-  std::ofstream(run.directory() / "step-00000002/manifest.json") << R"({"version": 4})";
-  expect_ending(run.launch(2), 2, {"format is version 4", "Use the ddplaunch that wrote it"});
-  expect_ending(run.inspect(), 1, {"unknown: its format is version 4"});
+  std::ofstream(run.directory() / "step-00000002/manifest.json") << R"({"version": 5})";
+  expect_ending(run.launch(2), 2, {"format is version 5", "Use the ddplaunch that wrote it"});
+  expect_ending(run.inspect(), 1, {"unknown: its format is version 5"});
 }
 
 TEST(Durability, AnEarlierRunIsNotPushedOutByOneThatForgetsToRestore) {

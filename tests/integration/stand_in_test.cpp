@@ -96,6 +96,20 @@ TEST(StandIn, SplitStateAndShardedBlocksTouchOnlyEachRanksOwnGpu) {
   EXPECT_THAT(contexts(result), UnorderedElementsAre("0:3", "1:1", "2:2")) << result.output;
 }
 
+TEST(StandIn, AMeshSplitsTheWorldsCommunicatorOnEachRanksOwnGpu) {
+  const auto result = Rig::stand_in()
+                          .with({{"FAKE_CUDA_PLAUSIBLE", "1"}})
+                          .launch(scenario(4, {"use_a_mesh_on_devices"},
+                                           {"--devices", "3,1,2,0", "--strict-placement"}));
+  EXPECT_EQ(result.code, 0) << result.output;
+  EXPECT_THAT(contexts(result), UnorderedElementsAre("0:3", "1:1", "2:2", "3:0")) << result.output;
+  const std::vector<std::string> steps = nccl_steps(result, "0");
+  EXPECT_EQ(std::ranges::count(steps, "init:3"), 1);
+  EXPECT_EQ(std::ranges::count(steps, "split:3"), 3);
+  EXPECT_EQ(std::ranges::count(steps, "destroy:3"), 4);
+  EXPECT_EQ(count_of(result.output, "arning"), 0) << result.output;
+}
+
 TEST(StandIn, FollowsEveryWayOfChoosingGpus) {
   for (const auto& result : {train_with("3,2"), train_with(" 3 , 2 "), train_with("3 2"),
                              train_with("GPU-3, GPU-2-fake"), train_with("MIG-3-0,MIG-2-0"),

@@ -11,6 +11,7 @@ from target import Target
 
 # The suites of on_every_rank, with the least proven first. Modes is last as it is the longest.
 RANK_SUITES = (
+    "Groups",
     "Captured",
     "OnDevice",
     "Recompute",
@@ -54,9 +55,11 @@ def check(target: Target, jobs: Jobs) -> Figures:
     return report
 
 
-def on_every_rank(target: Target, name: str, ranks: int, jobs: Jobs) -> Figures:
+def on_every_rank(target: Target, name: str, ranks: int, jobs: Jobs, mesh: str = "") -> Figures:
+    """`mesh` is REPLICATE,TENSOR."""
     trainer = target.kit / "tests/on_every_rank.so"
-    output = target.launch(jobs, ranks, trainer, f"--gtest_filter={name}*")
+    flags = [f"--gtest_filter={name}*", *([f"--mesh={mesh}"] if mesh else [])]
+    output = target.launch(jobs, ranks, trainer, *flags)
     require("SKIPPED" not in output, "a test was skipped")
     return {"ranks": ranks, "tests": int(numbers_after(r"PASSED  \]", output)[0])}
 
@@ -154,6 +157,17 @@ def rank_suites(target: Target, ranks: int) -> list[Suite]:
     ]
 
 
+def mesh_suites(target: Target, ranks: int) -> list[Suite]:
+    """With four ranks or more, each of them has two axes."""
+    used = 4 if ranks >= 4 else 2
+    layers = partial(on_every_rank, target, "TensorParallel", used)
+    return [
+        Suite("mesh.tensor", 120, partial(layers, mesh="1,2")),
+        Suite("mesh.hybrid", 120, partial(layers, mesh="2,1")),
+        Suite("example.tensor", 60, partial(char_gpt, target, used, ["--tensor=2", "--graph"])),
+    ]
+
+
 def stage_one(target: Target) -> list[Suite]:
     def example(name: str, label: str, least: float) -> Suite:
         return Suite(f"example.{name}", 60, partial(reaches, target, name, label, least))
@@ -178,6 +192,7 @@ def stage_two(target: Target) -> list[Suite]:
     second_gpu = partial(place_on_gpus, target, ["--devices", "1"], "train_on_device")
     spread = partial(place_on_gpus, target, ["--gpus-per-rank", "2"], "train_spread_out")
     return [
+        *mesh_suites(target, ranks),
         *(
             Suite(f"resume.{mode}", 90, partial(kill_and_resume, target, mode))
             for mode in ("whole", "split", "sharded")

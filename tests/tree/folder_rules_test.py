@@ -27,6 +27,7 @@ WORKER = [
     "capture",
     "autograd",
     "metrics",
+    "tensor_parallel",
     "fsdp",
     "parallel",
     "optim",
@@ -99,7 +100,13 @@ class FolderRules(unittest.TestCase):
 
     def test_only_the_context_and_the_worker_see_the_whole_runtime(self) -> None:
         users = {file for file, name, _ in includes("worker") if name.endswith("/runtime.h")}
-        made_from_a_context = {"compiled_module", "sharded_module", "sync_batch_norm"}
+        made_from_a_context = {
+            "compiled_module",
+            "group",
+            "parallel_layers",
+            "sharded_module",
+            "sync_batch_norm",
+        }
         self.assertEqual(
             {Path(file).stem for file in users}, {"context", "worker", *made_from_a_context}
         )

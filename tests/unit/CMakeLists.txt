@@ -10,6 +10,7 @@ add_executable(unit_tests
   lines_test.cpp
   manifest_test.cpp
   membership_test.cpp
+  mesh_plan_test.cpp
   messages_test.cpp
   metric_files_test.cpp
   node_plan_test.cpp

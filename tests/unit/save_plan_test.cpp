@@ -14,21 +14,25 @@ using testing::ElementsAre;
 TEST(SavePlan, EachKindGoesToItsFile) {
   using enum SaveItem::Kind;
   using enum SaveTo;
-  const std::vector<SaveItem> items{{kShard, 8}, {kShard, 0}, {kLocalBuffer, 4}, {kOther, 4}};
-  EXPECT_THAT(plan_save(items, 0, 2), testing::Each(kSharedFile));
+  const std::vector<SaveItem> items{
+      {kShard, 8}, {kShard, 8, /*is_needed=*/false}, {kLocalBuffer, 4}, {kOther, 4}};
+  EXPECT_THAT(plan_save(items, 0, 2), ElementsAre(kSharedFile, kNowhere, kSharedFile, kSharedFile));
   EXPECT_THAT(plan_save(items, 1, 2), ElementsAre(kSharedFile, kNowhere, kRankFile, kNowhere));
 }
 
-TEST(SavePlan, AReplicatedTensorIsWrittenOnceAndTheRanksWriteAboutAsMuch) {
+TEST(SavePlan, EachTensorOrShardIsWrittenOnceAndItsCopiesWriteAboutAsMuch) {
   constexpr std::size_t kLargest = 1000;
   std::mt19937 random(1);
   for (int trial = 0; trial < 200; ++trial) {
     const int ranks = 1 + static_cast<int>(random() % 9);
     std::vector<SaveItem> items(random() % 40);
-    for (SaveItem& item : items) item = {SaveItem::Kind::kReplicated, random() % kLargest};
+    const auto kind = trial % 2 == 0 ? SaveItem::Kind::kReplicated : SaveItem::Kind::kShard;
+    for (SaveItem& item : items)
+      item = {.kind = kind, .bytes = random() % kLargest, .copies = ranks};
     std::vector<int> writers(items.size());
     std::vector<std::size_t> loads;
     for (int rank = 0; rank < ranks; ++rank) {
+      for (SaveItem& item : items) item.copy = rank;
       const std::vector<SaveTo> plan = plan_save(items, rank, ranks);
       loads.push_back(0);
       for (std::size_t index = 0; index < items.size(); ++index) {

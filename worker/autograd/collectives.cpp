@@ -19,6 +19,8 @@ class CollectiveBackward final : public CollectiveNode {
     std::string name;
     std::function<at::Tensor(const Tensors& of_outputs)> pack;
     std::function<at::Tensor(const at::Tensor& packed)> exchange;
+    // The ranks of a tensor group have one weight, so none needs a gradient from an empty rank.
+    bool is_tensor_parallel = false;
   };
 
   CollectiveBackward(std::int64_t number, const at::Tensor& input, const Tensors& outputs,
@@ -30,14 +32,20 @@ class CollectiveBackward final : public CollectiveNode {
   }
 
   std::string name() const override { return rule_.name; }
-  bool couples_ranks() const override { return true; }
-  bool couples_empty_ranks() const override { return true; }
+  bool couples_ranks() const override { return !is_tensor_parallel(); }
+  bool couples_empty_ranks() const override { return !is_tensor_parallel(); }
+  bool is_tensor_parallel() const override { return rule_.is_tensor_parallel; }
   void run_with_zeros() override { differentiate(variable_list(shapes_.size())); }
 
  protected:
   variable_list apply(variable_list&& gradients) override {
     if (at::GradMode::is_enabled()) {
       throw Error("{} has no second derivative. Compute that part without it.", name());
+    }
+    if (is_tensor_parallel() && schedule() == nullptr) {
+      throw Error(
+          "a gradient through a tensor-parallel layer is a sum over ranks, so loss.backward() and "
+          "torch::autograd::grad cannot compute it. Call ctx.backward(loss).");
     }
     at::Tensor result;
     in_order([&] { result = differentiate(gradients); });
@@ -59,10 +67,15 @@ class CollectiveBackward final : public CollectiveNode {
 
 // Collective. `communicate` gives the values, and `make_rule` gets them.
 template <class MakeRule>
-Tensors differentiable(const at::Tensor& input, const std::function<Tensors()>& communicate,
-                       MakeRule make_rule) {
+Tensors differentiable(const ProcessGroup& group, const at::Tensor& input,
+                       const std::function<Tensors()>& communicate, MakeRule make_rule) {
   Tensors outputs = Recomputation::communicate_once(communicate);
-  for (at::Tensor& output : outputs) output = output.clone();  // The trainer may change them.
+  // The trainer may change them. A rerun needs the first values, and views share one version.
+  if (Recomputation::current() != nullptr || outputs[0].is_view() || outputs.size() > 1) {
+    for (at::Tensor& output : outputs) output = output.clone();
+  }
+  // Groups may evaluate different numbers of batches, and must still agree on the next number.
+  if (!at::GradMode::is_enabled() && group.members().id != proto::kWorldGroup) return outputs;
   const std::int64_t number = CollectiveNode::next_number();
   if (!torch::autograd::compute_requires_grad(input)) return outputs;
   const NodePtr node = make_node<CollectiveBackward>(number, input, outputs, make_rule(outputs));
@@ -76,11 +89,15 @@ at::Tensor reduced_copy(const ProcessGroup& group, const at::Tensor& tensor, Op 
   return copy;
 }
 
-}  // namespace
+CollectiveBackward::Rule rule_of_reduction(const ProcessGroup& group, const char* name, Op op) {
+  return {name, [](const Tensors& gradients) { return gradients[0]; },
+          [&group, op](const at::Tensor& gradient) { return reduced_copy(group, gradient, op); }};
+}
 
 // Each rank needs the sum of the gradients of its own part. That is a reduce-scatter, once the
 // parts have one length.
-Tensors all_gather_with_grad(const ProcessGroup& group, const at::Tensor& tensor) {
+Tensors differentiable_gather(const ProcessGroup& group, const at::Tensor& tensor,
+                              const std::string& name, bool is_tensor_parallel) {
   const auto make_rule = [&](const Tensors& parts) -> CollectiveBackward::Rule {
     std::int64_t longest = 1;
     for (const at::Tensor& part : parts) longest = std::max(longest, part.numel());
@@ -91,14 +108,36 @@ Tensors all_gather_with_grad(const ProcessGroup& group, const at::Tensor& tensor
       }
       return at::cat(rows);
     };
-    const auto exchange = [&group, shape = tensor.sizes().vec()](const at::Tensor& rows) {
-      const at::Tensor own =
-          start_reduce_scatter(group, "all_gather_with_grad's backward", {rows}, false)()[0];
+    const auto exchange = [&group, name, shape = tensor.sizes().vec()](const at::Tensor& rows) {
+      const at::Tensor own = start_reduce_scatter(group, name + "'s backward", {rows}, false)()[0];
       return own.narrow(0, 0, c10::multiply_integers(shape)).view(shape);
     };
-    return {"all_gather_with_grad", pack, exchange};
+    return {name, pack, exchange, is_tensor_parallel};
   };
-  return differentiable(tensor, [&] { return all_gather(group, tensor); }, make_rule);
+  return differentiable(group, tensor, [&] { return all_gather(group, tensor); }, make_rule);
+}
+
+}  // namespace
+
+Tensors all_gather_with_grad(const ProcessGroup& group, const at::Tensor& tensor) {
+  return differentiable_gather(group, tensor, "all_gather_with_grad", false);
+}
+
+Tensors gather_over_tensor_group(const ProcessGroup& group, const at::Tensor& part) {
+  return differentiable_gather(group, part, "gather_features", true);
+}
+
+at::Tensor sum_over_tensor_group(const ProcessGroup& group, const at::Tensor& term) {
+  const auto sum = [&] {
+    const at::Tensor values = term.tensor_data();
+    all_reduce(group, values, Op::kSum);
+    return Tensors{values};
+  };
+  return differentiable(group, term, sum, [&](const Tensors& /*result*/) {
+    CollectiveBackward::Rule rule = rule_of_reduction(group, "a tensor-parallel layer", Op::kSum);
+    rule.is_tensor_parallel = true;
+    return rule;
+  })[0];
 }
 
 at::Tensor all_reduce_with_grad(const ProcessGroup& group, const at::Tensor& tensor, Op op) {
@@ -107,12 +146,11 @@ at::Tensor all_reduce_with_grad(const ProcessGroup& group, const at::Tensor& ten
         "all_reduce_with_grad takes Op::kSum or kMean. For a minimum or a maximum, stack the "
         "result of all_gather_with_grad and reduce that.");
   }
-  const auto make_rule = [&](const Tensors& /*result*/) -> CollectiveBackward::Rule {
-    return {"all_reduce_with_grad", [](const Tensors& gradients) { return gradients[0]; },
-            [&group, op](const at::Tensor& gradient) { return reduced_copy(group, gradient, op); }};
+  const auto make_rule = [&](const Tensors& /*result*/) {
+    return rule_of_reduction(group, "all_reduce_with_grad", op);
   };
   return differentiable(
-      tensor, [&] { return Tensors{reduced_copy(group, tensor, op)}; }, make_rule)[0];
+      group, tensor, [&] { return Tensors{reduced_copy(group, tensor, op)}; }, make_rule)[0];
 }
 
 }  // namespace ddplaunch

@@ -32,6 +32,8 @@ class CollectiveNode : public torch::autograd::Node {
   virtual bool couples_ranks() const { return false; }
   // True if that also holds for a rank with no samples.
   virtual bool couples_empty_ranks() const { return false; }
+  // True if the gradients of the nodes that follow it are terms of a sum over a tensor group.
+  virtual bool is_tensor_parallel() const { return false; }
   // True if input i is the gradient of the parameter behind edge i.
   virtual bool inputs_match_edges() const { return false; }
 
@@ -57,6 +59,7 @@ class CollectiveSchedule {
   struct ShardReduction {
     double scale;
     bool in_bfloat16;
+    bool ends_accumulation;
   };
 
   explicit CollectiveSchedule(const std::vector<CollectiveNode*>& found);

@@ -6,6 +6,7 @@
 
 #include "worker/check/self_check.h"
 #include "worker/comm/collectives.h"
+#include "worker/comm/exchanges.h"
 #include "worker/device/device.h"
 
 namespace ddplaunch {
@@ -101,6 +102,33 @@ void check_barrier(const ProcessGroup& group) {
   if (std::chrono::steady_clock::now() - start < kDelay * 0.9) {
     throw Error("the barrier let this rank pass before rank {} had reached it.", group.size() - 1);
   }
+}
+
+void check_groups(World& world) {
+  // With fewer ranks, a half would have nobody to send to.
+  const int halves = world.group().size() < 4 ? 1 : 2;
+  const int own = world.group().rank();
+  const ProcessGroup& group = world.split(own % halves, -own, "subgroup");
+  on_host_and_device(group, [&](c10::Device device, std::int64_t length) {
+    const auto part_for = [&](int rank, const at::Tensor& values) {
+      return values.tensor_split(group.size()).at(static_cast<std::size_t>(rank));
+    };
+    const at::Tensor values = pattern(length, own).to(device);
+    at::Tensor sum = at::zeros({length});
+    int rank = 0;
+    for (const at::Tensor& part : all_to_all(group, values.tensor_split(group.size()))) {
+      const at::Tensor theirs = pattern(length, group.world_rank(rank++));
+      require_values("all_to_all", part, part_for(group.rank(), theirs));
+      sum += theirs;
+    }
+    require_values("reduce_scatter", reduce_scatter(group, values, Op::kSum),
+                   part_for(group.rank(), sum));
+    const int partner = group.rank() + (group.rank() % 2 == 0 ? 1 : -1);
+    if (partner > group.rank() && partner < group.size()) send(group, values, partner);
+    if (partner > group.rank()) return;
+    receive(group, values, partner);
+    require_values("receive", values, pattern(length, group.world_rank(partner)));
+  });
 }
 
 proto::AllReduceTime time_all_reduce(const ProcessGroup& group, std::int64_t bytes) {

@@ -30,7 +30,8 @@ proto::DeviceInfo device_info_of(const ProcessGroup& group) {
 
 }  // namespace
 
-void SelfCheck::run(Context& ctx, const ProcessGroup& group) {
+void SelfCheck::run(Context& ctx, World& world) {
+  const ProcessGroup& group = world.group();
   link_.send(device_info_of(group));
   pass("start");
   check_all_reduce(group);
@@ -41,10 +42,14 @@ void SelfCheck::run(Context& ctx, const ProcessGroup& group) {
   pass("all_gather");
   check_barrier(group);
   pass("barrier");
+  check_groups(world);
+  pass("groups");
   for (const std::int64_t bytes : kTimedBytes) link_.send(time_all_reduce(group, bytes));
   pass("speed");
   check_training(ctx);
   pass("training");
+  check_mesh(ctx, world);
+  pass("mesh");
   link_.send(peak_memory(group.devices()));
   PlacementAudit(group.rank(), /*strict=*/true).run(group.devices(), "after training");
   pass("placement");

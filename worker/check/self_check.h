@@ -5,7 +5,7 @@
 #include <chrono>
 #include <string_view>
 
-#include "worker/comm/process_group.h"
+#include "worker/comm/world.h"
 #include "worker/status/launcher_link.h"
 
 namespace ddplaunch {
@@ -17,7 +17,7 @@ class SelfCheck {
   explicit SelfCheck(const LauncherLink& link) : link_(link) {}
 
   // Collective. Runs the checks from "start" to "placement", and throws at the first that fails.
-  void run(Context& ctx, const ProcessGroup& group);
+  void run(Context& ctx, World& world);
   void pass(std::string_view name);
 
  private:
@@ -30,9 +30,14 @@ void check_all_reduce(const ProcessGroup& group);
 void check_broadcast(const ProcessGroup& group);
 void check_all_gather(const ProcessGroup& group);
 void check_barrier(const ProcessGroup& group);
+// In two subgroups: reduce-scatter, all-to-all, send and receive.
+void check_groups(World& world);
 proto::AllReduceTime time_all_reduce(const ProcessGroup& group, std::int64_t bytes);
 // Trains a small network. Its first gradient must be that of one process on the host, its loss must
 // fall, and the replicas must end with the same bits.
 void check_training(Context& ctx);
+// Takes a step with tensor-parallel layers in a Sharded block, on as many axes as the ranks allow.
+// The result must be that of one process on the host.
+void check_mesh(Context& ctx, World& world);
 
 }  // namespace ddplaunch

@@ -1,5 +1,7 @@
 #include <ATen/ATen.h>
 #include <ddplaunch/optim.h>
+#include <ddplaunch/sharded.h>
+#include <ddplaunch/tensor_parallel.h>
 
 #include "worker/check/self_check.h"
 
@@ -49,7 +51,52 @@ void require_same_bits_as_main(Context& ctx, const CheckNet& net) {
   }
 }
 
+struct ParallelCheckNet : torch::nn::Module {
+  ParallelCheckNet(Context& ctx, const torch::nn::Linear& first, const torch::nn::Linear& second)
+      : column(register_module("column", ColumnParallelLinear(ctx, first))),
+        row(register_module("row", RowParallelLinear(ctx, second))) {}
+
+  at::Tensor forward(const at::Tensor& data) { return row(column(data).tanh()); }
+
+  ColumnParallelLinear column;
+  RowParallelLinear row;
+};
+
 }  // namespace
+
+void check_mesh(Context& ctx, World& world) {
+  const int tensor = ctx.world_size() % 2 == 0 ? 2 : 1;
+  const bool has_one_node = world.rendezvous().nodes().back() == 0;
+  const int data_ranks = ctx.world_size() / tensor;
+  world.init_mesh({.replicate = has_one_node && data_ranks % 2 == 0 ? 2 : 0, .tensor = tensor});
+  ctx.seed(0);
+  const at::Tensor data =
+      at::randn({std::int64_t{2} * data_ranks + 1, kCheckWidth}, ctx.shared_generator());
+  const torch::nn::Linear first(kCheckWidth, kCheckWidth + 1);
+  const torch::nn::Linear second(kCheckWidth + 1, 1);
+  Tensors alone;
+  for (const at::Tensor& own : {first->weight, first->bias, second->weight, second->bias}) {
+    ctx.broadcast(own);
+    alone.push_back(own.detach().clone().requires_grad_());
+  }
+  const auto expected = [&] {
+    return at::linear(at::linear(data, alone[0], alone[1]).tanh(), alone[2], alone[3]);
+  };
+  const at::Tensor before = expected();
+  (before - 1).square().mean().backward();
+  SGD(alone, 0.1).step();
+
+  Sharded net(ctx, std::make_shared<ParallelCheckNet>(ctx, first, second));
+  ctx.replicate(net);
+  const at::Tensor own = ctx.scatter(data);
+  ctx.backward((net(own) - 1).square().mean(), {.weight = own.size(0)});
+  SGD(net->parameters(), 0.1).step();
+  const at::NoGradGuard no_grad;
+  const at::Tensor after = net(data.to(ctx.device())).cpu();
+  const auto error = ((after - expected()).norm() / (before - expected()).norm()).item<double>();
+  if (error <= kGradientTolerance) return;
+  throw Error("a step on a mesh is off by {:.3g} times the size of one process's.", error);
+}
 
 void check_training(Context& ctx) {
   ctx.seed(0);

@@ -45,6 +45,7 @@ CheckpointOptions checked(const ProcessGroup& group, const std::filesystem::path
 
 // An earlier release can open a checkpoint that uses nothing newer.
 std::int64_t lowest_version_for(const RankFiles& files, std::int64_t frozen) {
+  if (files.has_partitions) return proto::kVersionWithPartitions;
   if (frozen > 0) return proto::kVersionWithFrozen;
   return files.has_shards ? proto::kVersionWithShards : 1;
 }
@@ -147,6 +148,7 @@ std::optional<std::int64_t> Checkpointer::restore() {
   tracked_.plan(Scope::kEverything, found->rank_is_new, load_plan);
   plan_random_state(random_, step, load_plan);  // Last: a trainer's load function may draw numbers.
   overwrite(load_plan, found->path);
+  random_.follow_tensor_group();
   best_.so_far = best;
   awaits_restore_ = false;
   untracked_names_ = load_plan.names();

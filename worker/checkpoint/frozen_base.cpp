@@ -13,8 +13,7 @@ namespace {
 constexpr std::int64_t kSampledValues = 256;
 
 Entry record_for(const Entry& entry, std::uint64_t digest) {
-  const at::IntArrayRef shape =
-      entry.sharding != nullptr ? entry.sharding->shape : entry.tensor.sizes();
+  const at::IntArrayRef shape = entry.layout.full_shape(entry.tensor);
   return {key_of_frozen(entry.key, digest), record_of_frozen(entry.tensor.scalar_type(), shape)};
 }
 
@@ -87,7 +86,8 @@ std::int64_t FrozenBase::leave_out_of(StateDict& state) {
   for (const Entry& entry : state.shared) {
     if (!entry.parameter.defined()) continue;
     const auto digest = digest_if_in_base(entry);
-    own.insert(own.end(), {digest ? 1U : 0U, digest.value_or(0)});
+    const bool counts = !entry.layout.is_divided() || entry.layout.is_first_copy();
+    own.insert(own.end(), {digest ? 1U : 0U, counts ? digest.value_or(0) : 0});
   }
   own.push_back(own_records);
   const std::vector<std::uint64_t> sums = sum_over_ranks(group_, own);
@@ -101,7 +101,7 @@ std::int64_t FrozenBase::leave_out_of(StateDict& state) {
     const std::uint64_t sum = sums[next + 1];
     const std::uint64_t own_digest = own[next + 1];
     next += 2;
-    const bool is_shard = entry.sharding != nullptr;
+    const bool is_shard = entry.layout.is_divided();
     // If the ranks' copies differ, a restore must give them rank 0's.
     if (!is_in_every_base || (!is_shard && sum != ranks * own_digest)) continue;
     entry = record_for(entry, is_shard ? sum : own_digest);

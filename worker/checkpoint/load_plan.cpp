@@ -24,7 +24,7 @@ std::set<std::string> LoadPlan::names() const {
 }
 
 void LoadPlan::fill(const std::string& key, const at::Tensor& target) {
-  fill(key, target, registry_.fsdp_sharding_of(target), [target] { return target; });
+  fill(key, target, registry_.layout_of(target), [target] { return target; });
 }
 
 void LoadPlan::fill_or_resize(const std::string& key, const at::Tensor& target, bool is_resized) {
@@ -34,21 +34,18 @@ void LoadPlan::fill_or_resize(const std::string& key, const at::Tensor& target, 
     return;
   }
   const at::Tensor like = at::empty({}, target.dtype()).expand(stored_.at(key).shape);
-  fill(key, like, nullptr, [target, like] {
+  fill(key, like, {}, [target, like] {
     target.set_data(at::empty(like.sizes(), target.options()));
     return target;
   });
 }
 
-void LoadPlan::fill(const std::string& key, const at::Tensor& like, const ShardSpec* sharding,
+void LoadPlan::fill(const std::string& key, const at::Tensor& like, const Layout& layout,
                     std::function<at::Tensor()> target) {
-  const auto* found =
-      claim(key, like.scalar_type(), sharding != nullptr ? sharding->shape : like.sizes());
+  const auto* found = claim(key, like.scalar_type(), layout.full_shape(like));
   if (found == nullptr) return;
-  then([this, found, sharding, target = std::move(target)] {
-    reader_.read(
-        sharding != nullptr ? found->part(sharding->range.first, sharding->range.count) : *found,
-        target());
+  then([this, found, layout, target = std::move(target)] {
+    reader_.read(layout.own_part_of(*found), target());
   });
 }
 
@@ -56,8 +53,7 @@ bool LoadPlan::expect_if_frozen(const std::string& key, at::ScalarType dtype,
                                 const at::Tensor& parameter) {
   const std::optional<std::uint64_t> digest = has(key) ? stored_.at(key).digest : std::nullopt;
   if (!digest) return false;
-  const ShardSpec* sharding = registry_.fsdp_sharding_of(parameter);
-  if (claim(key, dtype, sharding != nullptr ? sharding->shape : parameter.sizes()) != nullptr) {
+  if (claim(key, dtype, registry_.layout_of(parameter).full_shape(parameter)) != nullptr) {
     frozen_.push_back({key, parameter, *digest});
   }
   return true;

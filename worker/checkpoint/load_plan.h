@@ -45,8 +45,8 @@ class LoadPlan {
   // If the checkpoint says that the tensor was resized, or if `is_resized`, it gets the stored
   // shape.
   void fill_or_resize(const std::string& key, const at::Tensor& target, bool is_resized);
-  // With `sharding`, the target gets only this rank's shard.
-  void fill(const std::string& key, const at::Tensor& like, const ShardSpec* sharding,
+  // The target gets only the values that `layout` gives this rank.
+  void fill(const std::string& key, const at::Tensor& like, const Layout& layout,
             std::function<at::Tensor()> target);
   // Returns whether the checkpoint leaves the key out, because it had the values of a frozen
   // parameter. If so, adds that parameter to frozen().

@@ -14,7 +14,7 @@ using torch::optim::OptimizerParamState;
 constexpr const char* kSparseSuffix = "_sparse_dim";
 
 void collect_fields(const OptimizerFields& fields, const std::string& prefix,
-                    const at::Tensor& owner, const ShardSpec* owners_sharding, Entries& entries) {
+                    const at::Tensor& owner, const Layout& owners_layout, Entries& entries) {
   for (const auto& [name, place] : fields) {
     const at::Tensor value = std::visit(
         []<class Value>(const Value* held) {
@@ -27,15 +27,15 @@ void collect_fields(const OptimizerFields& fields, const std::string& prefix,
         },
         place);
     if (!value.defined()) continue;
-    const ShardSpec* sharding =
-        std::holds_alternative<at::Tensor*>(place) ? owners_sharding : nullptr;
+    const Layout layout = std::holds_alternative<at::Tensor*>(place) ? owners_layout : Layout();
+    const ShardSpec* sharding = layout.sharding;
     if (sharding != nullptr && value.sizes() != sharding->shard_shape()) {
       throw Error(
           "it has state for all of {}, which is split among the ranks. Use ddplaunch::AdamW, "
           "Adam or SGD, and call ctx.replicate before restore().",
           sharding->name());
     }
-    entries.push_back({prefix + name, value, owner, sharding});
+    entries.push_back({prefix + name, value, owner, layout});
     if (const auto* held = std::get_if<at::Tensor*>(&place);
         held != nullptr && (*held)->is_sparse()) {
       entries.push_back(
@@ -59,8 +59,8 @@ void plan_field(LoadPlan& load_plan, const std::string& key, const at::Tensor& p
     load_plan.then([find = std::move(find)] { find()->reset(); });
     return;
   }
-  const ShardSpec* sharding = load_plan.registry().sharding_of(parameter);
-  load_plan.fill(key, parameter, sharding, [find, parameter, sharding] {
+  const Layout layout = load_plan.registry().layout_of_state(parameter);
+  load_plan.fill(key, parameter, layout, [find, parameter, sharding = layout.sharding] {
     at::Tensor& moment = *find();
     if (moment.defined() && !moment.is_sparse()) return moment;
     // An optimizer creates its state in the same way, at its first step.
@@ -105,13 +105,13 @@ class OptimizerState final : public State {
       if (index >= first_groups_) {
         entries.push_back({prefix_of_group(name, number) + "was_added", tensor_of_number(true)});
       }
-      collect_fields(options_of(index), prefix_of_group(name, number), {}, nullptr, entries);
+      collect_fields(options_of(index), prefix_of_group(name, number), {}, {}, entries);
       for (const auto& [prefix, parameter] : members) {
         entries.push_back({prefix + "group", tensor_of_number(number)});
         const auto state = optimizer_.state().find(id_of(parameter));
         if (state == optimizer_.state().end()) continue;
         collect_fields(kind_.state(*state->second), prefix, parameter,
-                       registry_.sharding_of(parameter), entries);
+                       registry_.layout_of_state(parameter), entries);
       }
       ++number;
     }

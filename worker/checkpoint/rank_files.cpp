@@ -45,7 +45,7 @@ class Kinds {
 
   SaveItem::Kind of(const Entry& entry) const {
     using enum SaveItem::Kind;
-    if (entry.sharding != nullptr) return kShard;
+    if (entry.layout.is_divided()) return kShard;
     const auto place = registry_.place_of(entry.owner);
     if (place && place->is_checked_for_drift) return kReplicated;
     return is_buffer(entry) && (is_local_.at(id_of(entry.owner)) || entry.is_resized) ? kLocalBuffer
@@ -57,13 +57,31 @@ class Kinds {
   std::unordered_map<TensorId, bool> is_local_;
 };
 
+SaveItem item_for(const Entry& entry, SaveItem::Kind kind) {
+  if (!entry.tensor.defined() || entry.tensor.layout() != at::kStrided) return {kind, 0};
+  if (kind != SaveItem::Kind::kShard) return {kind, entry.tensor.nbytes()};
+  const Layout& layout = entry.layout;
+  const ProcessGroup* copies = layout.copies();
+  const auto values =
+      static_cast<std::size_t>(c10::multiply_integers(layout.full_shape(entry.tensor)));
+  return {.kind = kind,
+          .bytes = values * entry.tensor.itemsize(),
+          .is_needed = entry.tensor.numel() > 0 || layout.sharding == nullptr ||
+                       layout.sharding->group.rank() == 0,
+          .copy = copies != nullptr ? copies->rank() : 0,
+          .copies = copies != nullptr ? copies->size() : 1};
+}
+
 void add_entry(const Entry& entry, std::map<std::string, at::Tensor>& file) {
-  if (const ShardSpec* sharding = entry.sharding) {
-    file[key_of_shard(entry.key, sharding->shape, sharding->range.first)] =
+  const auto [mesh, partition, sharding] = entry.layout;
+  const std::string key =
+      partition != nullptr ? key_of_partition(entry.key, partition->own()) : entry.key;
+  if (sharding != nullptr) {
+    file[key_of_shard(key, sharding->shape, sharding->range.first)] =
         entry.tensor.detach().view(-1);
     return;
   }
-  file[entry.key] = entry.tensor;
+  file[key] = entry.tensor;
   if (entry.is_resized) file[key_of_resized_mark(entry.key)] = tensor_of_number(true);
 }
 
@@ -74,10 +92,7 @@ RankFiles select_rank_files(const StateDict& state, const ProcessGroup& group,
   const Kinds kinds(registry);
   std::vector<SaveItem> items;
   items.reserve(state.shared.size());
-  for (const Entry& entry : state.shared) {
-    const bool is_dense = entry.tensor.defined() && entry.tensor.layout() == at::kStrided;
-    items.push_back({kinds.of(entry), is_dense ? entry.tensor.nbytes() : 0});
-  }
+  for (const Entry& entry : state.shared) items.push_back(item_for(entry, kinds.of(entry)));
   const std::vector<SaveTo> plan = plan_save(items, group.rank(), group.size());
   const std::vector<SaveTo> within_node =
       place != nullptr ? plan_save(items, place->local_rank, place->local_world_size) : plan;
@@ -88,7 +103,8 @@ RankFiles select_rank_files(const StateDict& state, const ProcessGroup& group,
     const Entry& entry = state.shared[index];
     const bool is_replicated = items[index].kind == SaveItem::Kind::kReplicated;
     files.layout += fmt::format("{} {}\n", entry.key, is_replicated ? items[index].bytes : 0);
-    files.has_shards = files.has_shards || entry.sharding != nullptr;
+    files.has_shards = files.has_shards || entry.layout.is_divided();
+    files.has_partitions = files.has_partitions || entry.layout.partition != nullptr;
     if (is_replicated && place != nullptr) {
       if (within_node[index] == SaveTo::kSharedFile) add_entry(entry, files.replicated);
       continue;

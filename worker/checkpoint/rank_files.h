@@ -13,7 +13,8 @@ struct RankFiles {
   std::map<std::string, at::Tensor> shared;
   std::map<std::string, at::Tensor> own;
   std::map<std::string, at::Tensor> replicated;  // Only in a snapshot.
-  bool has_shards = false;
+  bool has_shards = false;                       // Or partitions.
+  bool has_partitions = false;
   std::string layout;  // Keys and sizes. Must match on all ranks, or the checkpoint is incomplete.
 };
 

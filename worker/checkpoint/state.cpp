@@ -23,7 +23,11 @@ class ModuleState final : public State {
 
   void collect(const std::string& name, Entries& entries) const override {
     for (const NamedTensor& own : tensors_of(module_)) {
-      entries.push_back({name + '/' + own.name(), own.tensor, own.tensor, nullptr, is_resized(own),
+      entries.push_back({name + '/' + own.name(),
+                         own.tensor,
+                         own.tensor,
+                         {},
+                         is_resized(own),
                          own.is_parameter ? own.tensor : at::Tensor()});
     }
   }
@@ -78,7 +82,7 @@ class AveragesState final : public State {
     for (const auto& one : averages_.all) {
       entries.push_back({.key = name + '/' + one.name,
                          .tensor = one.average,
-                         .sharding = registry_.fsdp_sharding_of(one.parameter),
+                         .layout = registry_.layout_of(one.parameter),
                          .parameter = one.parameter});
     }
   }
@@ -91,7 +95,7 @@ class AveragesState final : public State {
         load_plan.then([one] { one.average.copy_(one.parameter.detach()); });
         continue;
       }
-      load_plan.fill(key, one.average, registry_.fsdp_sharding_of(one.parameter),
+      load_plan.fill(key, one.average, registry_.layout_of(one.parameter),
                      [average = one.average] { return average; });
     }
   }
@@ -281,6 +285,8 @@ std::string bytes_in(const StoredTensor& stored) {
 void collect_random_state(const RandomStreams& random, Entries& shared, Entries& own) {
   shared.push_back({kSeedKey, tensor_of_number(std::bit_cast<std::int64_t>(random.last_seed()))});
   shared.push_back({kSharedGeneratorKey, generator_state(random.shared_generator())});
+  // On another mesh, ranks with different samples would otherwise get the same states.
+  if (!random.leads_tensor_group()) return;
   std::size_t index = 0;
   for (const at::Generator& generator : random.own_generators()) {
     own.push_back({key_of_generator(index++), generator_state(generator)});

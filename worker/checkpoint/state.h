@@ -22,8 +22,7 @@ struct Entry {
   at::Tensor tensor;
   // The parameter or buffer that this tensor belongs to. If that is equal on all ranks, so is this.
   at::Tensor owner{};
-  // Set if the tensor is only this rank's shard.
-  const ShardSpec* sharding = nullptr;
+  Layout layout{};
   bool is_resized = false;  // Since it was tracked.
   // Set if the tensor is a module's parameter, or the average of one.
   at::Tensor parameter{};

@@ -27,8 +27,8 @@ void Tracked::add(const std::string& name, const detail::Trackable& what, bool p
     item.state->collect(name, entries);
     if (entries.empty()) throw Error("it has no parameter and no buffer. Register them first.");
     for (const Entry& entry : entries) {
-      if (per_rank && (registry_.fsdp_sharding_of(entry.tensor) != nullptr ||
-                       registry_.sharding_of(entry.owner) != nullptr)) {
+      if (per_rank && (registry_.layout_of(entry.tensor).is_divided() ||
+                       registry_.layout_of_state(entry.owner).is_divided())) {
         throw Error("'{}' is divided among the ranks, which save it together. Use track.",
                     entry.key);
       }
@@ -85,7 +85,7 @@ StateDict Tracked::collect(Scope scope) const {
     item.state->collect(item.name, item.per_rank ? contents.own : contents.shared);
   }
   for (Entry& entry : contents.shared) {
-    if (entry.sharding == nullptr) entry.sharding = registry_.fsdp_sharding_of(entry.tensor);
+    if (!entry.layout.is_divided()) entry.layout = registry_.layout_of(entry.tensor);
   }
   return contents;
 }

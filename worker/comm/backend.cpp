@@ -4,6 +4,7 @@
 
 #include <array>
 #include <bit>
+#include <numeric>
 
 #include "worker/comm/shard_range.h"
 #include "worker/compat/c10d.h"
@@ -14,6 +15,9 @@ namespace {
 
 // A coalesced broadcast adds about twice this to a device's peak memory.
 constexpr std::size_t kBroadcastBufferBytes = std::size_t{1} << 20U;
+// Gloo keeps a trainer's messages apart from ours by these.
+constexpr int kIntegersTag = 0;
+constexpr int kMessageTag = 1;
 
 at::Tensor padded_to(const at::Tensor& flat, std::int64_t length) {
   return flat.numel() == length ? flat : at::constant_pad_nd(flat, {0, length - flat.numel()});
@@ -52,11 +56,6 @@ struct Packed {
   std::vector<std::int64_t> starts;
 };
 
-// The transports differ in the dtypes that they know, but all can move bytes.
-at::Tensor bytes_of(const at::Tensor& contiguous) {
-  return contiguous.as_strided({contiguous.numel()}, {1}).view(at::kByte);
-}
-
 // `packed` has one row of bytes for each rank, which holds that rank's padded shard of each tensor.
 void unpack(const at::Tensor& packed, const std::vector<std::int64_t>& lengths,
             const Tensors& full_tensors) {
@@ -81,6 +80,10 @@ at::Tensor real_values(const at::Tensor& tensor) {
   return tensor.is_complex() ? at::view_as_real(tensor) : tensor;
 }
 
+at::Tensor bytes_of(const at::Tensor& contiguous) {
+  return contiguous.as_strided({contiguous.numel()}, {1}).view(at::kByte);
+}
+
 void Backend::barrier(const std::string& /*call*/) {
   c10d::BarrierOptions options;
   options.device = c10::kCPU;
@@ -101,7 +104,6 @@ void Backend::broadcast_coalesced(const std::string& /*call*/, const Tensors& te
 // Recursive doubling, which takes log N exchanges between pairs. Gloo's ring takes 2N, on another
 // thread, and every backward waits for one of these calls before it can start.
 void Backend::all_reduce_integers(const std::string& /*call*/, const at::Tensor& values, Op op) {
-  constexpr int kTag = 0;
   if (values.numel() == 0) return;
   Tensors own{values};
   Tensors theirs{at::empty_like(values)};
@@ -113,23 +115,23 @@ void Backend::all_reduce_integers(const std::string& /*call*/, const at::Tensor&
   // Each rank above the largest power of two lets a lower rank act for it.
   const auto paired = static_cast<int>(std::bit_floor(static_cast<unsigned>(size())));
   if (rank() >= paired) {
-    group_->send(own, rank() - paired, kTag)->wait();
-    group_->recv(own, rank() - paired, kTag)->wait();
+    group_->send(own, rank() - paired, kIntegersTag)->wait();
+    group_->recv(own, rank() - paired, kIntegersTag)->wait();
     return;
   }
   const bool acts_for_another = rank() + paired < size();
   if (acts_for_another) {
-    group_->recv(theirs, rank() + paired, kTag)->wait();
+    group_->recv(theirs, rank() + paired, kIntegersTag)->wait();
     combine();
   }
   for (int distance = 1; distance < paired; distance *= 2) {
     const int partner = rank() / distance % 2 == 0 ? rank() + distance : rank() - distance;
-    const auto received = group_->recv(theirs, partner, kTag);
-    group_->send(own, partner, kTag)->wait();
+    const auto received = group_->recv(theirs, partner, kIntegersTag);
+    group_->send(own, partner, kIntegersTag)->wait();
     received->wait();
     combine();
   }
-  if (acts_for_another) group_->send(own, rank() + paired, kTag)->wait();
+  if (acts_for_another) group_->send(own, rank() + paired, kIntegersTag)->wait();
 }
 
 PendingReduction Backend::start_all_reduce(const std::string& /*call*/, const Tensors& tensors,
@@ -152,7 +154,7 @@ PendingReduction Backend::start_all_reduce(const std::string& /*call*/, const Te
   };
 }
 
-PendingReduction Backend::start_reduce_scatter(const std::string& /*call*/,
+PendingReduction Backend::start_reduce_scatter(const std::string& call,
                                                const Tensors& full_tensors) {
   std::vector<ShardRange> ranges;
   Tensors tables;  // Each has one row for each rank.
@@ -161,15 +163,12 @@ PendingReduction Backend::start_reduce_scatter(const std::string& /*call*/,
     tables.push_back(padded_to(full.view(-1), length * size()).view({size(), length}));
   }
   const Packed packed(tables);
-  const at::Tensor sums = at::empty({packed.values.size(1)}, packed.values.options());
-  auto work =
-      reduce_scatter_flat(*group_, real_values(sums).view(-1), real_values(packed.values).view(-1));
-  return [work = std::move(work), ranges, packed, sums] {
-    work->wait();
+  return [finish = start_sum_of_rows(call, packed.values), ranges, starts = packed.starts] {
+    const at::Tensor sums = finish();
     Tensors shards;
     for (const ShardRange& range : ranges) {
       // Views would share one version, and zero_grad() refuses them.
-      shards.push_back(sums.narrow(0, packed.starts[shards.size()], range.count).variable_data());
+      shards.push_back(sums.narrow(0, starts[shards.size()], range.count).variable_data());
     }
     return shards;
   };
@@ -191,7 +190,7 @@ Tensors Backend::scatter(const std::string& /*call*/, const Tensors& full_tensor
   return shards;
 }
 
-PendingAllGather Backend::start_all_gather(const std::string& /*call*/, const Tensors& shards,
+PendingAllGather Backend::start_all_gather(const std::string& call, const Tensors& shards,
                                            const std::vector<std::int64_t>& sizes) {
   Tensors padded;
   std::vector<std::int64_t> lengths;
@@ -199,13 +198,49 @@ PendingAllGather Backend::start_all_gather(const std::string& /*call*/, const Te
     const std::int64_t count = ShardRange(sizes[index], rank(), size()).padded_count;
     lengths.push_back(padded.emplace_back(bytes_of(padded_to(shards[index], count))).numel());
   }
-  const at::Tensor row = concatenate(padded, 0);
-  const at::Tensor packed = at::empty({size(), row.numel()}, row.options());
-  auto work = all_gather_flat(*group_, packed.view(-1), row);
-  return [work = std::move(work), row, packed, lengths](const Tensors& full_tensors) {
-    work->wait();
+  return [finish = start_gather_of_rows(call, concatenate(padded, 0)),
+          lengths](const Tensors& full_tensors) {
+    const at::Tensor packed = finish();
     if (!full_tensors.empty()) unpack(packed, lengths, full_tensors);
   };
+}
+
+// In these three, the result holds the input until the transport has read it.
+PendingTensor Backend::start_sum_of_rows(const std::string& /*call*/, const at::Tensor& table) {
+  const at::Tensor sums = at::empty({table.size(1)}, table.options());
+  auto work = reduce_scatter_flat(*group_, real_values(sums).view(-1), real_values(table).view(-1));
+  return [work = std::move(work), table, sums]() -> at::Tensor {
+    work->wait();
+    return sums;
+  };
+}
+
+PendingTensor Backend::start_gather_of_rows(const std::string& /*call*/, const at::Tensor& row) {
+  const at::Tensor table = at::empty({size(), row.numel()}, row.options());
+  return [work = all_gather_flat(*group_, table.view(-1), row), row, table]() -> at::Tensor {
+    work->wait();
+    return table;
+  };
+}
+
+PendingTensor Backend::start_all_to_all(at::Tensor bytes, std::vector<std::int64_t> sent,
+                                        std::vector<std::int64_t> received) {
+  at::Tensor result = bytes.new_empty({std::reduce(received.begin(), received.end())});
+  return [work = all_to_all_flat(*group_, result, bytes, received, sent), bytes,
+          result]() -> at::Tensor {
+    work->wait();
+    return result;
+  };
+}
+
+void Backend::send(const at::Tensor& bytes, int to) {
+  Tensors tensors{bytes};
+  group_->send(tensors, to, kMessageTag)->wait();
+}
+
+void Backend::receive(const at::Tensor& bytes, int from) {
+  Tensors tensors{bytes};
+  group_->recv(tensors, from, kMessageTag)->wait();
 }
 
 }  // namespace ddplaunch

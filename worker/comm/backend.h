@@ -25,8 +25,9 @@ C10dGroup connect_gloo(const Rendezvous& rendezvous, const GroupMembers& members
 // The next two are defined in nccl.cpp, or in nccl_absent.cpp.
 
 // The result serves one device on each rank. `name` is equal on all members, and new in the job.
+// Unless `parent` is null, the call is collective over that group, and splits its communicator.
 C10dGroup connect_nccl(const Rendezvous& rendezvous, const GroupMembers& members,
-                       const std::string& name, c10::Device device);
+                       const std::string& name, c10::Device device, const C10dGroup& parent);
 std::string nccl_version();
 
 using Tensors = std::vector<at::Tensor>;
@@ -34,11 +35,13 @@ using Tensors = std::vector<at::Tensor>;
 // Each of these finishes a collective that has been started. On a GPU, finishing makes the current
 // stream wait, and does not block the host.
 using PendingReduction = std::function<Tensors()>;
+using PendingTensor = std::function<at::Tensor()>;
 // The full tensors need no memory before this call. If all ranks pass none, it cancels the gather.
 using PendingAllGather = std::function<void(const Tensors& full_tensors)>;
 
 // Carries one group's collectives on one device. This class packs the tensors of a call into one
 // buffer for Gloo or NCCL. ShmBackend overrides it, and needs neither a buffer nor padding.
+// TwoLevelBackend combines the two.
 //
 // Unless a comment says otherwise, a call's tensors are contiguous and have one dtype. Shards are
 // as ShardRange defines them. `call` describes the collective for errors.
@@ -67,11 +70,23 @@ class Backend {
   virtual PendingAllGather start_all_gather(const std::string& call, const Tensors& shards,
                                             const std::vector<std::int64_t>& sizes);
 
+  // The two calls above pack their tensors into a table with a row for each rank, and use these.
+  // The first gives this rank's row of the sum. The second gives the table of all ranks' bytes.
+  virtual PendingTensor start_sum_of_rows(const std::string& call, const at::Tensor& table);
+  virtual PendingTensor start_gather_of_rows(const std::string& call, const at::Tensor& row);
+
+  // These three always use Gloo or NCCL. The lists have the bytes for each rank, and from each.
+  PendingTensor start_all_to_all(at::Tensor bytes, std::vector<std::int64_t> sent,
+                                 std::vector<std::int64_t> received);
+  void send(const at::Tensor& bytes, int to);
+  void receive(const at::Tensor& bytes, int from);
+
   // Larger buckets of gradients would be slower.
   virtual std::size_t max_bucket_bytes() const { return std::numeric_limits<std::size_t>::max(); }
   // Restarts the timeout of the ranks that wait for this one, if the transport allows that.
   virtual void heartbeat() {}
   void shut_down() { group_->shutdown(); }
+  const C10dGroup& c10d_group() const { return group_; }
 
  protected:
   int rank() const { return group_->getRank(); }
@@ -83,5 +98,7 @@ class Backend {
 
 // A complex tensor as twice as many real numbers, and any other tensor as it is.
 at::Tensor real_values(const at::Tensor& tensor);
+// The transports differ in the dtypes that they know, but all can move bytes.
+at::Tensor bytes_of(const at::Tensor& contiguous);
 
 }  // namespace ddplaunch

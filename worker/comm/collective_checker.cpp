@@ -7,6 +7,16 @@
 #include "common/error.h"
 
 namespace ddplaunch {
+namespace {
+
+RankError ended_too_early(int ended, int waiting, std::string_view call) {
+  return {ended,
+          Error("rank {} has ended, but rank {} waits for it in {}. Every rank must make the "
+                "same collective calls, so look for an early return or a loop of another length.",
+                ended, waiting, call)};
+}
+
+}  // namespace
 
 CollectiveChecker::CollectiveChecker(const StatusReporter& status, const RankInfo& info,
                                      proto::GroupId group, const std::vector<int>& members)
@@ -31,7 +41,33 @@ std::uint64_t CollectiveChecker::begin(std::string_view call) const {
     const auto theirs = table_.call_at(slots_.begin()[neighbour], group_, number);
     if (theirs && theirs != table_.call_at(own_slot_, group_, number)) throw_mismatch(number);
   }
+  require_none_is_in_another_group(call, number);
   return number;
+}
+
+// Another member may have begun a call that this rank has not, in a second group that both are in.
+// If it has not begun this call before that one, each of the two would wait for the other.
+void CollectiveChecker::require_none_is_in_another_group(std::string_view call,
+                                                         std::uint64_t number) const {
+  for (const int slot : slots_) {
+    const proto::GroupId other = table_.latest_group(slot);
+    if (other == group_) continue;
+    const auto own_calls = table_.calls_in(own_slot_, other);
+    const std::uint64_t their_calls = table_.calls_in(slot, other).value_or(0);
+    if (!own_calls || their_calls <= *own_calls || table_.calls_in(slot, group_) >= number)
+      continue;
+    const int own = rank_of_slot_0_ + own_slot_;
+    const int theirs = rank_of_slot_0_ + slot;
+    const std::string their_call =
+        table_.call_at(slot, other, their_calls).value_or("a collective");
+    if (their_call == kEndOfJob) throw ended_too_early(theirs, own, call);
+    if (call == kEndOfJob) throw ended_too_early(own, theirs, their_call);
+    throw Error(
+        "the ranks are out of step: rank {} is in {} and rank {} is in {}, so each is absent from "
+        "the other's call. Two ranks must use the groups that they are both in, and the context, "
+        "in the same order.",
+        own, call, theirs, their_call);
+  }
 }
 
 void CollectiveChecker::set_unreached_call(std::uint64_t number) const {
@@ -53,13 +89,7 @@ void CollectiveChecker::throw_mismatch(std::uint64_t number) const {
   if (calls[majority] == kEndOfJob) std::swap(majority, minority);
   const int right = rank_of_slot_0_ + slots_[majority];
   const int wrong = rank_of_slot_0_ + slots_[minority];
-  if (calls[minority] == kEndOfJob) {
-    throw RankError(
-        wrong,
-        Error("rank {} has ended, but rank {} waits for it in {}. Every rank must make the "
-              "same collective calls, so look for an early return or a loop of another length.",
-              wrong, right, calls[majority]));
-  }
+  if (calls[minority] == kEndOfJob) throw ended_too_early(wrong, right, calls[majority]);
   throw RankError(
       wrong,
       Error("the ranks are out of step: rank {} is in {} and rank {} is in {}. Every rank "

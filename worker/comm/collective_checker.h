@@ -21,13 +21,15 @@ class CollectiveChecker {
   CollectiveChecker(const StatusReporter& status, const RankInfo& info, proto::GroupId group,
                     const std::vector<int>& members);
 
-  // Returns the call's number. Throws a RankError if another member has made a different call.
+  // Returns the call's number. Throws a RankError if another member has made a different call,
+  // in this group or in another that both are in.
   std::uint64_t begin(std::string_view call) const;
   void set_unreached_call(std::uint64_t number) const;
   // A hash of all calls so far, which lets nodes compare theirs. A sum of many does not overflow.
   std::int64_t digest() const { return static_cast<std::int64_t>(digest_ >> 24U); }
 
  private:
+  void require_none_is_in_another_group(std::string_view call, std::uint64_t number) const;
   [[noreturn]] void throw_mismatch(std::uint64_t number) const;
 
   const proto::StatusTable& table_;

@@ -17,35 +17,9 @@
 namespace ddplaunch {
 namespace {
 
-void require_usable(const ProcessGroup& group, const at::Tensor& tensor, const char* collective) {
-  if (!tensor.defined()) throw Error("{} was given an undefined tensor.", collective);
-  if (tensor.layout() != at::kStrided) {
-    throw Error("{} needs a dense tensor. Call to_dense() first.", collective);
-  }
-  group.backend_for(tensor.device());  // It throws before we allocate on a wrong device.
-}
-
-at::Tensor row_major(const at::Tensor& tensor) {
-  return tensor.detach().resolve_conj().resolve_neg().contiguous();
-}
-
-// Runs `change` on the tensor's values in row-major order, which is the same on every rank.
-template <class Change>
-void change_in_place(const at::Tensor& tensor, Change change) {
-  const at::Tensor values = row_major(tensor);
-  change(values);
-  if (values.const_data_ptr() != tensor.const_data_ptr()) {
-    overwrite(tensor, values);
-  } else if (!tensor.is_inference()) {
-    bump_version(tensor);  // A graph that saved the old values must fail.
-  }
-}
-
 at::Tensor flat(const at::Tensor& contiguous) {
   return contiguous.as_strided({contiguous.numel()}, {1});
 }
-
-at::Tensor as_bytes(const at::Tensor& contiguous) { return flat(contiguous).view(at::kByte); }
 
 void reduce_in_place(const ProcessGroup& group, const at::Tensor& values, Op op) {
   static constexpr std::array kNames{"all_reduce (sum)", "all_reduce (mean)", "all_reduce (min)",
@@ -142,6 +116,29 @@ Tensors gather_any_length(const ProcessGroup& group, const at::Tensor& own) {
 
 }  // namespace
 
+void require_usable(const ProcessGroup& group, const at::Tensor& tensor, const char* collective) {
+  if (!tensor.defined()) throw Error("{} was given an undefined tensor.", collective);
+  if (tensor.layout() != at::kStrided) {
+    throw Error("{} needs a dense tensor. Call to_dense() first.", collective);
+  }
+  group.backend_for(tensor.device());  // It throws before we allocate on a wrong device.
+}
+
+at::Tensor row_major(const at::Tensor& tensor) {
+  return tensor.detach().resolve_conj().resolve_neg().contiguous();
+}
+
+void change_in_place(const at::Tensor& tensor,
+                     const std::function<void(const at::Tensor&)>& change) {
+  const at::Tensor values = row_major(tensor);
+  change(values);
+  if (values.const_data_ptr() != tensor.const_data_ptr()) {
+    overwrite(tensor, values);
+  } else if (!tensor.is_inference()) {
+    bump_version(tensor);  // A graph that saved the old values must fail.
+  }
+}
+
 std::string describe_call(std::string_view collective, std::int64_t values, at::ScalarType dtype) {
   return fmt::format("{} of {} x {}", collective, values, toString(dtype));
 }
@@ -157,7 +154,7 @@ void all_reduce(const ProcessGroup& group, const at::Tensor& tensor, Op op) {
 
   change_in_place(tensor, [&](const at::Tensor& values) {
     if (values.scalar_type() == at::kBool) {
-      reduce_in_place(group, as_bytes(values), is_extreme ? op : Op::kMax);
+      reduce_in_place(group, bytes_of(values), is_extreme ? op : Op::kMax);
     } else if (values.scalar_type() == at::kShort) {  // Neither Gloo nor NCCL has this dtype.
       const at::Tensor wider = values.to(at::kInt);
       reduce_in_place(group, wider, op);
@@ -181,7 +178,7 @@ void broadcast(const ProcessGroup& group, const at::Tensor& tensor, int root) {
     group.communicate(describe_call(fmt::format("broadcast (from {})", root), values.numel(),
                                     values.scalar_type()),
                       values.device(), [&](Backend& backend, const auto& call) {
-                        backend.broadcast(call, as_bytes(values), root);
+                        backend.broadcast(call, bytes_of(values), root);
                       });
   });
 }
@@ -198,15 +195,16 @@ Tensors all_gather(const ProcessGroup& group, const at::Tensor& tensor) {
     std::vector<std::int64_t> shape = numbers_in(header);
     if (shape.back() != own_header.back()) {
       throw Error("all_gather got {} on rank {} and {} on rank {}. Give it one dtype on all ranks.",
-                  toString(tensor.scalar_type()), group.rank(),
-                  toString(static_cast<at::ScalarType>(shape.back())), shapes.size());
+                  toString(tensor.scalar_type()), group.world_rank(group.rank()),
+                  toString(static_cast<at::ScalarType>(shape.back())),
+                  group.world_rank(static_cast<int>(shapes.size())));
     }
     shape.pop_back();
     lengths.push_back(c10::multiply_integers(shape) * tensor.element_size());
     shapes.push_back(std::move(shape));
   }
 
-  Tensors gathered = gather_padded(group, as_bytes(row_major(tensor)), lengths);
+  Tensors gathered = gather_padded(group, bytes_of(row_major(tensor)), lengths);
   for (std::size_t rank = 0; rank < gathered.size(); ++rank) {
     gathered[rank] = lengths[rank] == 0
                          ? at::empty(shapes[rank], tensor.options())

@@ -70,6 +70,14 @@ std::vector<bool> differ_between_ranks(const ProcessGroup& group, std::vector<st
 void require_same_as_main(const ProcessGroup& group, const std::vector<std::string>& facts,
                           std::string_view subject, std::string_view fix);
 
+// Throws Error unless the tensor is dense, and on the host or on one of this rank's devices.
+void require_usable(const ProcessGroup& group, const at::Tensor& tensor, const char* collective);
+// The tensor's values in an order that is the same on every rank. They may be a copy.
+at::Tensor row_major(const at::Tensor& tensor);
+// Runs `change` on those values, and puts them back into the tensor.
+void change_in_place(const at::Tensor& tensor,
+                     const std::function<void(const at::Tensor&)>& change);
+
 // As in "broadcast (from 0) of 8 x Float".
 std::string describe_call(std::string_view collective, std::int64_t values, at::ScalarType dtype);
 

@@ -6,12 +6,17 @@
 namespace ddplaunch {
 
 C10dGroup connect_nccl(const Rendezvous& rendezvous, const GroupMembers& members,
-                       const std::string& name, c10::Device device) {
+                       const std::string& name, c10::Device device, const C10dGroup& parent) {
   const auto store = rendezvous.store_for(name);
   auto options = c10d::ProcessGroupNCCL::Options::create();
   options->timeout = rendezvous.timeout();
   options->group_name = name;
   options->global_ranks_in_group.assign(members.world_ranks.begin(), members.world_ranks.end());
+  if (parent) {
+    options->split_from = c10::dynamic_intrusive_pointer_cast<c10d::ProcessGroupNCCL>(
+        parent->getBackend(device.type()));
+    options->split_color = members.world_ranks[0];
+  }
 
   // The order matters. setBackend overwrites the backend's bound device with the group's, and a
   // backend with none makes its communicator, and a context, on GPU 0.

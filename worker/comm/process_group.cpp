@@ -10,7 +10,9 @@
 #include <thread>
 
 #include "common/log.h"
+#include "worker/comm/mesh_plan.h"
 #include "worker/comm/shm/backend.h"
+#include "worker/comm/two_level_backend.h"
 #include "worker/device/device.h"
 #include "worker/device/graph.h"
 
@@ -19,20 +21,60 @@ namespace {
 
 constexpr std::chrono::milliseconds kDevicePollInterval(100);
 
+// Some of the members, by their ranks in the group. This rank must be one of them.
+GroupMembers subset_of(const GroupMembers& members, const std::vector<int>& ranks,
+                       const char* name) {
+  GroupMembers subset{members.id, members.name + name, {}, 0};
+  for (const int rank : ranks) {
+    if (rank == members.rank) subset.rank = subset.size();
+    subset.world_ranks.push_back(members.world_ranks[static_cast<std::size_t>(rank)]);
+  }
+  return subset;
+}
+
+std::unique_ptr<Backend> connect_two_levels(const Rendezvous& rendezvous,
+                                            const GroupMembers& members,
+                                            const std::vector<std::vector<int>>& nodes,
+                                            const C10dGroup& gloo) {
+  std::vector<int> leaders;
+  std::unique_ptr<Backend> within_node;
+  for (const std::vector<int>& node : nodes) {
+    leaders.push_back(node[0]);
+    if (std::ranges::count(node, members.rank) == 0) continue;
+    within_node = ShmBackend::connect(rendezvous, members, subset_of(members, node, ""), gloo);
+  }
+  std::unique_ptr<Backend> between_nodes;
+  if (std::ranges::count(leaders, members.rank) > 0) {
+    between_nodes = std::make_unique<Backend>(
+        connect_gloo(rendezvous, subset_of(members, leaders, "/leaders"), c10::kCPU));
+  }
+  return std::make_unique<TwoLevelBackend>(gloo, nodes, std::move(within_node),
+                                           std::move(between_nodes));
+}
+
 // Null if the group must use Gloo alone.
 std::unique_ptr<Backend> try_shared_memory(const Rendezvous& rendezvous,
                                            const GroupMembers& members, BackendKind backend,
                                            const C10dGroup& gloo) {
-  const RankInfo& info = rendezvous.info();
+  if (backend == BackendKind::kGloo) return {};
   const bool is_required = backend == BackendKind::kShm;
-  if (backend == BackendKind::kGloo || (!is_required && info.local_world_size != info.world_size)) {
-    return {};
+  std::vector<int> node_of_member;
+  node_of_member.reserve(members.world_ranks.size());
+  for (const int rank : members.world_ranks) {
+    node_of_member.push_back(rendezvous.nodes()[static_cast<std::size_t>(rank)]);
   }
+  const std::vector<std::vector<int>> nodes = ranks_by_node(node_of_member);
   try {
-    return ShmBackend::connect(rendezvous, members, gloo);
+    if (is_required || nodes.size() == 1) {
+      return ShmBackend::connect(rendezvous, members, members, gloo);
+    }
+    if (std::ssize(nodes) == members.size()) return {};
+    return connect_two_levels(rendezvous, members, nodes, gloo);
   } catch (const Error& error) {
     if (is_required) throw Error(kExitUsage, "{}. Run with --backend gloo.", error.what());
-    if (info.rank == 0) log_warning(fmt::format("{}, so they use the slower Gloo.", error.what()));
+    if (members.id == proto::kWorldGroup && members.rank == 0) {
+      log_warning(fmt::format("{}, so they use the slower Gloo.", error.what()));
+    }
     return {};
   }
 }
@@ -95,7 +137,9 @@ ProcessGroup::ProcessGroup(const Rendezvous& rendezvous, StatusReporter& status,
       },
       begin_call("start-up", c10::kCPU));
   if (device.is_cuda() && backend != BackendKind::kGloo) kind_ = BackendKind::kNccl;
-  if (device.is_cpu() && shared_memory_) kind_ = BackendKind::kShm;
+  if (device.is_cpu() && dynamic_cast<const ShmBackend*>(shared_memory_.get()) != nullptr) {
+    kind_ = BackendKind::kShm;
+  }
   if (!device.is_cpu() && size() > 1) {
     device_progress_ = std::make_unique<DeviceProgress>(checker_, device);
   }
@@ -103,12 +147,14 @@ ProcessGroup::ProcessGroup(const Rendezvous& rendezvous, StatusReporter& status,
 
 ProcessGroup::~ProcessGroup() = default;
 
-void ProcessGroup::connect(const std::vector<c10::Device>& devices) {
+void ProcessGroup::connect(const std::vector<c10::Device>& devices, const ProcessGroup& world) {
   devices_ = devices;
   while (kind_ == BackendKind::kNccl && nccl_.size() < devices_.size()) {
     const std::string name = fmt::format("{}/nccl{}", members_.name, nccl_.size());
+    const c10::Device device = devices_[nccl_.size()];
+    const C10dGroup parent = this == &world ? C10dGroup() : world.backend_for(device).c10d_group();
     nccl_.push_back(std::make_unique<Backend>(
-        await([&] { return connect_nccl(rendezvous_, members_, name, devices_[nccl_.size()]); },
+        await([&] { return connect_nccl(rendezvous_, members_, name, device, parent); },
               begin_call("NCCL's start-up", c10::kCPU))));
   }
 }
@@ -124,9 +170,20 @@ Backend& ProcessGroup::backend_for(c10::Device device) const {
   return *nccl_.at(static_cast<std::size_t>(found - devices_.begin()));
 }
 
+std::string ProcessGroup::with_name(std::string_view description) const {
+  if (members_.id == proto::kWorldGroup) return std::string(description);
+  return fmt::format("{} in {}", description, members_.name);
+}
+
+void ProcessGroup::communicate_with_one(const std::string& description,
+                                        const std::function<void()>& exchange) const {
+  const std::string call = with_name(description);
+  status_.table().begin_call(status_.slot(), proto::group_of_messages(world_rank(rank())), call);
+  await(exchange, call);
+}
+
 std::string ProcessGroup::begin_call(std::string_view description, c10::Device device) const {
-  std::string call(description);
-  if (members_.id != proto::kWorldGroup) call += " in " + members_.name;
+  std::string call = with_name(description);
   const std::uint64_t number = checker_.begin(call);
   if (device_progress_ && !device.is_cpu() && !is_capturing()) {
     device_progress_->add_call(number, device);
@@ -148,11 +205,11 @@ void ProcessGroup::shut_down() {
   nccl_.clear();
 }
 
-void ProcessGroup::throw_as_peer_error(const std::exception& error) {
+void ProcessGroup::throw_as_peer_error(const std::exception& error) const {
   const auto* from_libtorch = dynamic_cast<const c10::Error*>(&error);
   throw PeerError(
-      "a collective failed, most likely because another rank has ended, is stuck or makes other "
-      "calls: {}",
+      "{} failed, most likely because another rank has ended, is stuck or makes other calls: {}",
+      with_name("a collective"),
       from_libtorch != nullptr ? from_libtorch->what_without_backtrace() : error.what());
 }
 

@@ -30,6 +30,11 @@ class ProcessGroup {
   int rank() const { return members_.rank; }
   int size() const { return members_.size(); }
   const GroupMembers& members() const { return members_; }
+  int world_rank(int member) const {
+    return members_.world_ranks.at(static_cast<std::size_t>(member));
+  }
+  // Whether this is rank 0 of the world.
+  bool is_main() const { return world_rank(rank()) == 0; }
   c10::Device device() const { return devices_.front(); }
   // device(), followed by any other devices that a model is spread over.
   const std::vector<c10::Device>& devices() const { return devices_; }
@@ -46,6 +51,10 @@ class ProcessGroup {
     const std::string call = begin_call(description, device);
     return await([&] { return start(backend_for(device), call); }, call);
   }
+
+  // Runs `exchange`, in which only this rank and one other member take part.
+  void communicate_with_one(const std::string& description,
+                            const std::function<void()>& exchange) const;
 
   // Runs `wait`, which may block for other ranks. Turns what c10d throws into a PeerError.
   template <class Wait>
@@ -71,12 +80,14 @@ class ProcessGroup {
   friend class World;
   class DeviceProgress;
 
-  // Collective. `devices` starts with devices().
-  void connect(const std::vector<c10::Device>& devices);
+  // Collective over `world`, which is connected already unless it is this group. `devices` starts
+  // with devices().
+  void connect(const std::vector<c10::Device>& devices, const ProcessGroup& world);
+  std::string with_name(std::string_view description) const;
   void close_host_connections();
   void shut_down();
   std::string begin_call(std::string_view description, c10::Device device) const;
-  [[noreturn]] static void throw_as_peer_error(const std::exception& error);
+  [[noreturn]] void throw_as_peer_error(const std::exception& error) const;
 
   const Rendezvous& rendezvous_;
   StatusReporter& status_;
@@ -85,7 +96,7 @@ class ProcessGroup {
   BackendKind kind_ = BackendKind::kGloo;
   std::vector<c10::Device> devices_;
   std::unique_ptr<Backend> gloo_;
-  std::unique_ptr<Backend> shared_memory_;           // Null if Gloo carries the host's tensors.
+  std::unique_ptr<Backend> shared_memory_;           // Null if Gloo alone carries host tensors.
   std::vector<std::unique_ptr<Backend>> nccl_;       // One for each of devices_.
   std::unique_ptr<DeviceProgress> device_progress_;  // Null on CPUs, and in a group of one.
 };

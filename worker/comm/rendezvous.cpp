@@ -4,6 +4,7 @@
 #include <poll.h>
 
 #include <algorithm>
+#include <fstream>
 #include <future>
 #include <numeric>
 #include <thread>
@@ -15,6 +16,7 @@
 #include "common/error.h"
 #include "common/network.h"
 #include "common/random.h"
+#include "worker/comm/mesh_plan.h"
 
 namespace ddplaunch {
 namespace {
@@ -98,6 +100,12 @@ c10::intrusive_ptr<c10d::Store> open_store(const RankInfo& info, std::chrono::mi
 
 }  // namespace
 
+std::string machine_id() {
+  std::string boot_id;
+  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot_id;
+  return host_name() + "/" + boot_id;
+}
+
 void serve_store(FileDescriptor socket, const FileDescriptor& until_closed) {
   Listener own = describe_listener(std::move(socket));
   c10d::TCPStoreOptions options;
@@ -116,6 +124,7 @@ Rendezvous::Rendezvous(RankInfo info, std::chrono::milliseconds timeout, FileDes
     store_ =
         open_store(info_, std::clamp(timeout, kShortestStartTimeout, kEndless), std::move(socket));
     await_arrivals();
+    find_nodes();
   } catch (const c10::DistError& error) {
     throw PeerError("cannot meet the other ranks at {}:{}: {}", info_.master_addr,
                     info_.master_port, error.what_without_backtrace());
@@ -123,7 +132,7 @@ Rendezvous::Rendezvous(RankInfo info, std::chrono::milliseconds timeout, FileDes
 }
 
 void Rendezvous::await_arrivals() {
-  store_->set(key("arrived", info_.rank), "");
+  store_->set(key("arrived", info_.rank), fmt::format("{} {}", info_.local_rank, machine_id()));
   try {
     store_->wait(keys_of_all_ranks("arrived"));
   } catch (const c10::DistStoreError&) {
@@ -135,6 +144,20 @@ void Rendezvous::await_arrivals() {
                     fmt::join(absent, ", "), info_.master_addr, info_.master_port,
                     info_.world_size);
   }
+}
+
+void Rendezvous::find_nodes() {
+  nodes_.resize(static_cast<std::size_t>(info_.world_size));
+  ranks_on_machine_ = info_.world_size;
+  if (info_.local_world_size == info_.world_size) return;
+  std::vector<RankPlace> places;
+  for (const auto& bytes : store_->multiGet(keys_of_all_ranks("arrived"))) {
+    const std::string text(bytes.begin(), bytes.end());
+    places.push_back({text.substr(text.find(' ') + 1), std::stoi(text)});
+  }
+  nodes_ = number_nodes(places);
+  ranks_on_machine_ =
+      static_cast<int>(std::ranges::count(places, machine_id(), &RankPlace::machine));
 }
 
 std::optional<std::string> Rendezvous::own_address() const {

@@ -33,6 +33,10 @@ class Rendezvous {
 
   const RankInfo& info() const { return info_; }
   std::chrono::milliseconds timeout() const { return timeout_; }
+  // The node of each rank, as number_nodes() gives it.
+  const std::vector<int>& nodes() const { return nodes_; }
+  // The ranks of all nodes that run on this rank's machine.
+  int ranks_on_machine() const { return ranks_on_machine_; }
   // Where the other ranks can reach this one. If there is no result, Gloo chooses the address.
   std::optional<std::string> own_address() const;
 
@@ -50,11 +54,17 @@ class Rendezvous {
  private:
   std::vector<std::string> keys_of_all_ranks(const std::string& stage) const;
   void await_arrivals();
+  void find_nodes();
 
   RankInfo info_;
   std::chrono::milliseconds timeout_;
   c10::intrusive_ptr<c10d::Store> store_;
+  std::vector<int> nodes_;
+  int ranks_on_machine_ = 0;
 };
+
+// Containers on two machines may have one name, so NCCL tells hosts apart by their boot ids too.
+std::string machine_id();
 
 // Serves a store on the listening `socket`, for a launcher whose ranks are no trainers. Returns
 // when the other end of the pipe `until_closed` is closed.

@@ -1,6 +1,5 @@
 #include "worker/comm/world.h"
 
-#include <fstream>
 #include <map>
 #include <numeric>
 
@@ -10,13 +9,6 @@
 
 namespace ddplaunch {
 namespace {
-
-// Containers on two machines may have one name, so NCCL tells hosts apart by their boot ids too.
-std::string machine_id() {
-  std::string boot_id;
-  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot_id;
-  return host_name() + "/" + boot_id;
-}
 
 // An id that is equal for all users of a device, whatever index their CUDA gives it.
 std::string physical_id(c10::Device device, BackendKind backend) {
@@ -92,6 +84,21 @@ void warn_of_hidden_peers(const std::vector<Claim>& claims) {
       strangers->first.rank, strangers->second.rank, strangers->first.host));
 }
 
+GroupMembers all_ranks(const RankInfo& info) {
+  std::vector<int> all(static_cast<std::size_t>(info.world_size));
+  std::iota(all.begin(), all.end(), 0);
+  return {proto::kWorldGroup, "world", all, info.rank};
+}
+
+// The point with `otherwise` on the axes that are not among `axes`.
+MeshPoint only_along(int axes, const MeshPoint& point, int otherwise) {
+  const auto pick = [&](unsigned axis, int value) {
+    return (static_cast<unsigned>(axes) & axis) != 0 ? value : otherwise;
+  };
+  return {pick(DeviceMesh::kReplicate, point.replicate), pick(DeviceMesh::kShard, point.shard),
+          pick(DeviceMesh::kTensor, point.tensor)};
+}
+
 Rendezvous join_ranks(const RankInfo& info, const Settings& settings, StatusReporter& status,
                       FileDescriptor store_socket) {
   status.table().begin_call(status.slot(), proto::kWorldGroup, "the rendezvous");
@@ -105,12 +112,8 @@ World::World(const RankInfo& info, const Settings& settings, c10::Device device,
              StatusReporter& status, FileDescriptor store_socket)
     : status_(status),
       backend_(settings.backend),
-      rendezvous_(join_ranks(info, settings, status, std::move(store_socket))) {
-  std::vector<int> all(static_cast<std::size_t>(info.world_size));
-  std::iota(all.begin(), all.end(), 0);
-  groups_.emplace_back(rendezvous_, status_,
-                       GroupMembers{proto::kWorldGroup, "world", all, info.rank}, backend_, device);
-}
+      rendezvous_(join_ranks(info, settings, status, std::move(store_socket))),
+      mesh_(groups_.emplace_back(rendezvous_, status_, all_ranks(info), backend_, device)) {}
 
 void World::claim_devices(const std::vector<c10::Device>& devices) {
   const BackendKind backend = group().backend_kind();
@@ -126,20 +129,19 @@ void World::claim_devices(const std::vector<c10::Device>& devices) {
   if (is_start_up && info().rank == 0 && backend == BackendKind::kNccl) {
     warn_of_hidden_peers(claims);
   }
-  for (ProcessGroup& member_of : groups_) member_of.connect(devices);
+  for (ProcessGroup& member_of : groups_) member_of.connect(devices, group());
 }
 
-const ProcessGroup& World::split(const ProcessGroup& parent, int color, int key) {
-  // The members use the same row of the status table, so the row must be free on all of them.
-  int row = 0;
-  std::multimap<int, int> ranks_by_key;
-  const std::array own{color, key, info().rank, proto::row_of(groups_.back().members().id) + 1};
-  for (const auto [its_color, its_key, rank, free_row] : all_gather_object(parent, own)) {
-    row = std::max(row, free_row);
-    if (its_color == color) ranks_by_key.emplace(its_key, rank);
+const ProcessGroup& World::split(int color, int key, const std::string& name) {
+  const auto row = static_cast<int>(groups_.size());
+  if (row == proto::kRowOfMessages) {
+    throw Error("a rank can be in at most {} groups, with those of the mesh. Keep and reuse them.",
+                row - 1);
   }
-  if (row >= proto::kMaxGroups) {
-    throw Error("a rank can be in at most {} process groups. Reuse one.", proto::kMaxGroups);
+  std::multimap<int, int> ranks_by_key;
+  const std::array own{color, key, info().rank};
+  for (const auto [its_color, its_key, rank] : all_gather_object(group(), own)) {
+    if (its_color == color) ranks_by_key.emplace(its_key, rank);
   }
   GroupMembers members{};
   for (const auto [its_key, rank] : ranks_by_key) {
@@ -147,10 +149,46 @@ const ProcessGroup& World::split(const ProcessGroup& parent, int color, int key)
     members.world_ranks.push_back(rank);
   }
   members.id = proto::group_id(row, members.world_ranks[0]);
-  members.name = fmt::format("rank {}'s subgroup {}", members.world_ranks[0], row);
+  members.name = fmt::format("rank {}'s {}", members.world_ranks[0], name);
   groups_.emplace_back(rendezvous_, status_, std::move(members), backend_, group().device())
-      .connect(group().devices());
+      .connect(group().devices(), group());
   return groups_.back();
+}
+
+const DeviceMesh& World::use_mesh() {
+  is_mesh_in_use_ = true;
+  return mesh_;
+}
+
+MeshPoint World::init_mesh(const MeshOptions& options) {
+  require_same_as_main(group(),
+                       {fmt::format("replicate = {}, shard = {} and tensor = {}", options.replicate,
+                                    options.shard, options.tensor)},
+                       "ctx.init_mesh", "Give every rank the same options.");
+  const MeshPoint shape = mesh_shape(options, rendezvous_.nodes());
+  const MeshPoint own = mesh_coordinates(shape, rendezvous_.nodes(), info().rank);
+  const auto place_of = [&](const MeshPoint& point) {
+    return (point.replicate * shape.shard + point.shard) * shape.tensor + point.tensor;
+  };
+  // An axis of size 1 changes no group, so several sets of axes can share one.
+  std::vector<std::pair<MeshPoint, const ProcessGroup*>> made{{shape, &group()}};
+  using enum DeviceMesh::Axis;
+  for (const auto& [axes, name] : {std::pair<int, const char*>(kTensor, "tensor group"),
+                                   {kShard, "shard group"},
+                                   {kReplicate, "replicate group"},
+                                   {DeviceMesh::kData, "data group"},
+                                   {kReplicate + kTensor, "replicate and tensor group"}}) {
+    const MeshPoint sizes = only_along(axes, shape, 1);
+    const auto found = std::ranges::find(made, sizes, [](const auto& item) { return item.first; });
+    if (found != made.end()) {
+      mesh_.groups_.at(axes) = found->second;
+      continue;
+    }
+    const int color = place_of(only_along(DeviceMesh::kAll - axes, own, 0));
+    mesh_.groups_.at(axes) = made.emplace_back(sizes, &split(color, place_of(own), name)).second;
+  }
+  is_mesh_in_use_ = true;
+  return shape;
 }
 
 void World::heartbeat() {

@@ -4,7 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "worker/comm/process_group.h"
+#include "worker/comm/mesh.h"
+#include "worker/comm/mesh_plan.h"
 
 namespace ddplaunch {
 
@@ -25,8 +26,19 @@ class World {
   // group().devices(). Throws a usage Error on every rank if two ranks would share a device.
   void claim_devices(const std::vector<c10::Device>& devices);
 
-  // Collective over `parent`. Its ranks with one color form a group, in the order of their keys.
-  const ProcessGroup& split(const ProcessGroup& parent, int color, int key);
+  // Collective. The ranks with one color form a group, in the order of their keys. Errors call it
+  // by its first rank and `name`.
+  const ProcessGroup& split(int color, int key, const std::string& name);
+  // All ranks are in the same number of groups.
+  const std::deque<ProcessGroup>& groups() const { return groups_; }
+
+  // The object stays the same, and init_mesh changes its groups.
+  const DeviceMesh& mesh() const { return mesh_; }
+  // For a user that keeps some of those groups, so that a later mesh would not reach it.
+  const DeviceMesh& use_mesh();
+  bool is_mesh_in_use() const { return is_mesh_in_use_; }
+  // Collective. Returns the sizes of the axes.
+  MeshPoint init_mesh(const MeshOptions& options);
 
   // Tells the launcher, and the ranks that wait for this one, that it is busy and not stuck.
   void heartbeat();
@@ -41,6 +53,8 @@ class World {
   BackendKind backend_;
   Rendezvous rendezvous_;
   std::deque<ProcessGroup> groups_;
+  DeviceMesh mesh_;
+  bool is_mesh_in_use_ = false;
 };
 
 }  // namespace ddplaunch

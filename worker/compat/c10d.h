@@ -4,7 +4,7 @@
 #include <torch/csrc/distributed/c10d/comm.hpp>
 #include <torch/csrc/distributed/c10d/reducer.hpp>
 
-// The private parts of c10d. Its two flat collectives have new names in 2.14.
+// The private parts of c10d. Its flat collectives have new names in 2.14.
 namespace ddplaunch {
 
 template <class Group>
@@ -22,6 +22,15 @@ auto all_gather_flat(Group& group, at::Tensor output, at::Tensor input) {
     return group.all_gather_single(output, input);
   } else {
     return group._allgather_base(output, input);
+  }
+}
+
+template <class Group, class... Arguments>
+auto all_to_all_flat(Group& group, Arguments&... arguments) {
+  if constexpr (requires { &Group::all_to_all_single; }) {
+    return group.all_to_all_single(arguments...);
+  } else {
+    return group.alltoall_base(arguments...);
   }
 }
 

@@ -111,14 +111,18 @@ bool has_other_handles(const Module& module) {
   return false;
 }
 
+inline at::Tensor alias_with_keys(const at::Tensor& tensor, c10::DispatchKeySet keys) {
+  auto alias =
+      c10::make_intrusive<c10::TensorImpl>(c10::Storage(tensor.storage()), keys, tensor.dtype());
+  alias->set_sizes_and_strides(tensor.sizes(), tensor.strides(), tensor.storage_offset());
+  return at::Tensor(std::move(alias));
+}
 // Another tensor over the same memory, whose operators go to the kernels of `key` first.
 inline at::Tensor alias_with_key(const at::Tensor& tensor, c10::DispatchKey key,
                                  c10::intrusive_ptr<c10::BackendMeta> attachment) {
-  auto alias = c10::make_intrusive<c10::TensorImpl>(c10::Storage(tensor.storage()),
-                                                    tensor.key_set().add(key), tensor.dtype());
-  alias->set_sizes_and_strides(tensor.sizes(), tensor.strides(), tensor.storage_offset());
-  alias->set_backend_meta(std::move(attachment));
-  return at::Tensor(std::move(alias));
+  at::Tensor alias = alias_with_keys(tensor, tensor.key_set().add(key));
+  alias.unsafeGetTensorImpl()->set_backend_meta(std::move(attachment));
+  return alias;
 }
 inline const c10::BackendMeta* attachment_of(const at::Tensor& tensor) {
   return tensor.unsafeGetTensorImpl()->get_backend_meta();

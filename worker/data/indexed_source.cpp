@@ -79,10 +79,11 @@ class IndexedSource::Pending final : public PendingBatch {
   detail::AnyBatch batch_;
 };
 
-IndexedSource::IndexedSource(const ProcessGroup& group, const detail::IndexedDataset& dataset,
+IndexedSource::IndexedSource(const DeviceMesh& mesh, const detail::IndexedDataset& dataset,
                              const LoaderOptions& options, const SamplingOptions& sampling,
                              std::uint64_t seed)
-    : group_(group),
+    : world_(mesh.world()),
+      group_(mesh.data()),
       dataset_(dataset),
       options_(options),
       batching_{.global_batch_size = options.global_batch_size == 0
@@ -93,7 +94,7 @@ IndexedSource::IndexedSource(const ProcessGroup& group, const detail::IndexedDat
                 .seed = seed,
                 .dummy_batches = options.dummy_batches,
                 .sampling = sampling} {
-  require_valid_sampling(dataset, options, sampling, group.size());
+  require_valid_sampling(dataset, options, sampling, group_.size());
   batching_.sampling.sampler = with_shared_generator(sampling.sampler);
   agree_on_size(dataset.samples());
   first_samples_ = batching_.samples;
@@ -118,7 +119,7 @@ void IndexedSource::agree_on_size(std::optional<std::size_t> samples) {
   const SamplingOptions& sampling = batching_.sampling;
   if (!sampling.sampler) require_a_full_batch(*samples, options_);
   require_same_as_main(
-      group_,
+      world_,
       {fmt::format("{} samples", *samples),
        fmt::format("global_batch_size = {}", options_.global_batch_size),
        fmt::format("drop_last = {}", options_.drop_last),
@@ -138,7 +139,7 @@ std::optional<std::uint64_t> IndexedSource::agree_on_order(EpochOrder& order) co
     return dataset_.content_digest != 0 ? std::optional(dataset_.content_digest) : std::nullopt;
   }
   const std::uint64_t digest = hash_pair(dataset_.content_digest, order.digest());
-  if (differ_between_ranks(group_, {static_cast<std::int64_t>(digest >> 1U)},
+  if (differ_between_ranks(world_, {static_cast<std::int64_t>(digest >> 1U)},
                            "the check of a loader's sampler")[0]) {
     throw Error(kExitUsage,
                 "the loader's sampler or token budget gives the ranks different orders, so samples "

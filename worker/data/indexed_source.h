@@ -5,7 +5,7 @@
 #include <optional>
 #include <vector>
 
-#include "worker/comm/process_group.h"
+#include "worker/comm/mesh.h"
 #include "worker/data/batch_sampler.h"
 #include "worker/data/batch_source.h"
 
@@ -15,7 +15,7 @@ namespace ddplaunch {
 class IndexedSource final : public BatchSource {
  public:
   // Collective. Throws a usage Error for options that cannot work.
-  IndexedSource(const ProcessGroup& group, const detail::IndexedDataset& dataset,
+  IndexedSource(const DeviceMesh& mesh, const detail::IndexedDataset& dataset,
                 const LoaderOptions& options, const SamplingOptions& sampling, std::uint64_t seed);
 
   std::int64_t count_steps(std::int64_t epoch) override;
@@ -38,7 +38,8 @@ class IndexedSource final : public BatchSource {
   void agree_on_size(std::optional<std::size_t> samples);
   std::optional<std::uint64_t> agree_on_order(EpochOrder& order) const;
 
-  const ProcessGroup& group_;
+  const ProcessGroup& world_;
+  const ProcessGroup& group_;  // The ranks that divide a batch.
   detail::IndexedDataset dataset_;
   LoaderOptions options_;
   Batching batching_;

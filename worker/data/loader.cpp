@@ -120,7 +120,8 @@ void LoaderPipeline::start_reading(const std::optional<EpochPosition>& resumed) 
   used_ = returned_ = source_->start_pass({epoch_, passes_done_}, resumed);
   // The default generator's seed is this rank's own, and a checkpoint restores it.
   std::uint64_t seed = at::globalContext().defaultGenerator(c10::kCPU).current_seed();
-  for (const std::int64_t part : {std::int64_t{world_.group().rank()}, epoch_, passes_done_}) {
+  for (const std::int64_t part :
+       {std::int64_t{world_.mesh().data().rank()}, epoch_, passes_done_}) {
     seed = derive_seed(seed, static_cast<std::uint64_t>(part));
   }
   prefetcher_.emplace(workers_, [this, seed = derive_seed(seed, seed_of_loader_)] {

@@ -85,7 +85,9 @@ StreamTrouble share_trouble(const ProcessGroup& group, const StreamTrouble& own)
   StreamTrouble all;
   for (std::size_t rank = 0; rank < reports.size(); ++rank) {
     const auto& [damage, skipped_sample, failure] = reports[rank];
-    if (failure) throw PeerError("rank {} has failed: {}", rank, *failure);
+    if (failure) {
+      throw PeerError("rank {} has failed: {}", group.world_rank(static_cast<int>(rank)), *failure);
+    }
     all.damage.insert(damage.begin(), damage.end());
     if (all.skipped_sample.empty()) all.skipped_sample = skipped_sample;
   }

@@ -103,7 +103,7 @@ StreamSource::StreamSource(World& world, detail::StreamDataset dataset,
   require_valid_workers(options.workers);
   require_valid_stream(shards, options, streaming);
   require_same_as_main(
-      group_,
+      world_.group(),
       {fmt::format("{} shards of {} length", shards.paths.size(),
                    shards.length ? "known" : "unknown"),
        fmt::format("global_batch_size = {}", options.global_batch_size),
@@ -116,7 +116,7 @@ StreamSource::StreamSource(World& world, detail::StreamDataset dataset,
       "the loader", "Give every rank all shards, sorted, and the same options.");
   if (shards.length) measure_shards();
   layout_ = choose_layout();
-  if (group_.rank() == 0) warn_of_repeated_reading(layout_, group_.size(), !!shards.length);
+  if (group_.is_main()) warn_of_repeated_reading(layout_, group_.size(), !!shards.length);
   OwnGenerators::install();
 }
 
@@ -166,12 +166,12 @@ StreamLayout StreamSource::choose_layout() const {
 
 void StreamSource::note_trouble(const StreamTrouble& trouble) {
   for (const auto& [shard, reason] : trouble.damage) {
-    if (saved_.skipped_shards.insert(shard).second && group_.rank() == 0) {
+    if (saved_.skipped_shards.insert(shard).second && group_.is_main()) {
       log_warning(reason + " The loader skips the rest of this shard.");
     }
   }
   if (!trouble.skipped_sample.empty() && !std::exchange(has_warned_of_samples_, true) &&
-      group_.rank() == 0) {
+      group_.is_main()) {
     log_warning(trouble.skipped_sample +
                 " The loader skips this sample, and counts further ones in loader.skipped().");
   }

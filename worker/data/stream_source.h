@@ -62,7 +62,7 @@ class StreamSource final : public BatchSource {
   const std::vector<detail::AnySample>& spare_samples();
 
   World& world_;
-  const ProcessGroup& group_ = world_.group();
+  const ProcessGroup& group_ = world_.use_mesh().data();  // The ranks that divide a batch.
   detail::StreamDataset dataset_;
   LoaderOptions options_;
   StreamOptions streaming_;

@@ -14,6 +14,7 @@ namespace ddplaunch {
 namespace {
 
 constexpr std::string_view kShardPrefix = "ddplaunch/piece/";
+constexpr std::string_view kPartitionPrefix = "ddplaunch/partition/";
 
 struct ShardedTensor {
   std::vector<std::int64_t> shape;
@@ -56,7 +57,36 @@ std::vector<std::int64_t> take_numbers(std::string_view& rest, const std::string
   return numbers;
 }
 
+void join_all_partitions(StoredTensors& tensors) {
+  std::map<std::string, std::map<Partition, StoredTensor>> full_tensors;
+  for (auto item = tensors.lower_bound(std::string(kPartitionPrefix));
+       item != tensors.end() && item->first.starts_with(kPartitionPrefix);
+       item = tensors.erase(item)) {
+    std::string_view rest = std::string_view(item->first).substr(kPartitionPrefix.size());
+    Partition partition{take_numbers(rest, item->first), 0, {}};
+    const auto dim = take_numbers(rest, item->first);
+    const auto numbers = take_numbers(rest, item->first);
+    for (std::size_t index = 1; index < numbers.size(); index += 2) {
+      partition.ranges.push_back({numbers[index - 1], numbers[index]});
+    }
+    partition.dim = dim.empty() ? 0 : dim[0];
+    if (dim.size() != 1 || numbers.size() % 2 != 0 || tensors.contains(std::string(rest)) ||
+        !full_tensors[std::string(rest)].emplace(partition, item->second).second) {
+      throw Error("'{}' does not go with the other partitions.", item->first);
+    }
+  }
+  for (auto& [key, found] : full_tensors) tensors[key] = join_partitions(key, std::move(found));
+}
+
 }  // namespace
+
+std::string key_of_partition(const std::string& key, const Partition& partition) {
+  std::vector<std::int64_t> numbers;
+  for (const auto [start, length] : partition.ranges)
+    numbers.insert(numbers.end(), {start, length});
+  return fmt::format("{}{}/{}/{}/{}", kPartitionPrefix, fmt::join(partition.full_shape, "x"),
+                     partition.dim, fmt::join(numbers, "x"), key);
+}
 
 std::string key_of_shard(const std::string& key, at::IntArrayRef shape, std::int64_t first) {
   return fmt::format("{}{}/{}/{}", kShardPrefix, fmt::join(shape, "x"), first, key);
@@ -80,16 +110,10 @@ void join_shards(StoredTensors& tensors) {
       throw Error("the shards of '{}' do not make up one tensor.", key);
     }
     const auto full = std::make_shared<const ShardedTensor>(std::move(found));
-    tensors[key] = {.dtype = full->shards.begin()->second.dtype,
-                    .shape = full->shape,
-                    .fill =
-                        [full](const at::Tensor& host) {
-                          const at::Tensor row_major = host.contiguous();
-                          full->fill_part(0, row_major.view(-1));
-                          host.copy_(row_major);
-                        },
-                    .fill_part = std::bind_front(&ShardedTensor::fill_part, full)};
+    tensors[key] = StoredTensor::from_ranges(full->shards.begin()->second.dtype, full->shape,
+                                             std::bind_front(&ShardedTensor::fill_part, full));
   }
+  join_all_partitions(tensors);
 }
 
 }  // namespace ddplaunch

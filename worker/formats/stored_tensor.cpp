@@ -10,6 +10,17 @@
 
 namespace ddplaunch {
 
+StoredTensor StoredTensor::from_ranges(
+    at::ScalarType dtype, std::vector<std::int64_t> shape,
+    const std::function<void(std::int64_t first, const at::Tensor& flat)>& fill_part) {
+  const auto fill = [fill_part](const at::Tensor& host) {
+    const at::Tensor row_major = host.contiguous();
+    fill_part(0, row_major.view(-1));
+    host.copy_(row_major);
+  };
+  return {dtype, std::move(shape), fill, fill_part};
+}
+
 at::Tensor StoredTensor::read() const {
   at::Tensor values = at::empty(shape, dtype);
   fill(values);

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <functional>
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -12,6 +13,8 @@
 #include "worker/formats/host_buffer.h"
 
 namespace ddplaunch {
+
+struct Partition;
 
 // A tensor in a file, whose values are read only when they are asked for.
 struct StoredTensor {
@@ -27,6 +30,13 @@ struct StoredTensor {
   bool is_in_list = false;  // Its key has the index of a list in it.
   // Set for a frozen parameter, of whose values a checkpoint has only this.
   std::optional<std::uint64_t> digest{};
+  // Set if it is stored as partitions. A rank that wants one of them then reads no other.
+  std::shared_ptr<const std::map<Partition, StoredTensor>> partitions{};
+
+  // A tensor whose `fill` uses `fill_part`.
+  static StoredTensor from_ranges(
+      at::ScalarType dtype, std::vector<std::int64_t> shape,
+      const std::function<void(std::int64_t first, const at::Tensor& flat)>& fill_part);
 
   at::Tensor read() const;
   // Some of its values, counted in row-major order. They fill any contiguous tensor of that size.

@@ -37,16 +37,16 @@ void require_shardable(const at::Tensor& weight, const std::string& name,
 
 void warn_of_hook(const ProcessGroup& group, const std::string& parameter) {
   static bool has_warned = false;
-  if (group.rank() != 0 || std::exchange(has_warned, true)) return;
+  if (!group.is_main() || std::exchange(has_warned, true)) return;
   log_warning(
       fmt::format("{} has a hook, but no hook sees the gradient of a sharded weight. Change the "
                   "shard's .grad() after ctx.backward instead.",
                   parameter));
 }
 
-FsdpBlock::FsdpBlock(const torch::nn::Module& block, const ProcessGroup& group,
+FsdpBlock::FsdpBlock(const torch::nn::Module& block, const DeviceMesh& mesh,
                      ParameterRegistry& registry, std::int64_t number)
-    : group_(group), number_(number), name_(fmt::format("sharded block {}", number)) {
+    : group_(mesh.shard()), number_(number), name_(fmt::format("sharded block {}", number)) {
   std::vector<std::string> facts;
   Tensors full_tensors;
   for (const auto& [names, tensor, is_parameter, sparse_gradient] : tensors_of(block)) {
@@ -54,26 +54,31 @@ FsdpBlock::FsdpBlock(const torch::nn::Module& block, const ProcessGroup& group,
     const auto name = fmt::format("parameter '{}' of {} ({})", names[0], name_, block.name());
     require_shardable(tensor, name, registry);
     facts.push_back(fmt::format("parameter '{}' ({} {})", names[0], toString(tensor.scalar_type()),
-                                tensor.sizes().vec()));
+                                registry.layout_of(tensor).full_shape(tensor).vec()));
     full_tensors.push_back(tensor.variable_data());
     weights_.push_back(
         {tensor, c10::make_intrusive<ShardGuard>(ShardGuard::Kind::kFreedWeight, name)});
   }
-  require_same_as_main(group, facts, name_, "Build the same blocks on every rank, in one order.");
-  shards_ = scatter_from_main(group, full_tensors);
+  require_same_as_main(mesh.world(), facts, name_,
+                       "Build the same blocks on every rank, in one order.");
+  shards_ = scatter_from_main(group_, full_tensors);
 
   for (std::size_t index = 0; index < weights_.size(); ++index) {
     Weight& weight = weights_[index];
     const at::Tensor& full = weight.tensor;
     const at::Tensor& shard = shards_[index];
     weight.sharding =
-        &registry.add_sharded(shard, group, /*is_fsdp=*/true, full.sizes(), weight.guard->name);
+        &registry.add_sharded(shard, group_, /*is_fsdp=*/true, full.sizes(), weight.guard->name);
+    if (const PartitionSpec* partition = registry.layout_of(full).partition) {
+      registry.add_partitioned(shard, *partition);
+    }
     shard.set_data(weight.sharding->as_shard(shard));
     shard.requires_grad_(full.requires_grad());
-    if (has_gradient_hooks(full)) warn_of_hook(group, weight.guard->name);
+    if (has_gradient_hooks(full)) warn_of_hook(group_, weight.guard->name);
     stop_sharing_version(full);
     follow_shard(index);
   }
+  broadcast_to_copies(shards_, registry);
   reshard();
 }
 

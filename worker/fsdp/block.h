@@ -18,7 +18,7 @@ namespace ddplaunch {
 class FsdpBlock {
  public:
   // Collective. Keeps this rank's shard of rank 0's weights, and frees the rest.
-  FsdpBlock(const torch::nn::Module& block, const ProcessGroup& group, ParameterRegistry& registry,
+  FsdpBlock(const torch::nn::Module& block, const DeviceMesh& mesh, ParameterRegistry& registry,
             std::int64_t number);
 
   const ProcessGroup& group() const { return group_; }

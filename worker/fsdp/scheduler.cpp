@@ -64,10 +64,19 @@ class ReduceScatterNode final : public FsdpNode {
     return at::zeros({}, block_->shards()[index].options()).expand(block_->shape(index));
   }
 
+  bool is_last_of_its_block() const {
+    return std::ranges::none_of(schedule()->remaining(), [&](const CollectiveNode* node) {
+      const auto* later = dynamic_cast<const ReduceScatterNode*>(node);
+      return later != nullptr && later->block_ == block_;
+    });
+  }
+
   void reduce(variable_list gradients) {
     fsdp_.reshard();
     Tensors sent;
     std::vector<std::pair<std::size_t, double>> receivers;
+    Tensors complete;  // The shards to which this step adds nothing more.
+    const bool is_last = is_last_of_its_block();
     bool in_bfloat16 = false;
     for (std::size_t index = 0; index < gradients.size(); ++index) {
       const at::Tensor& shard = block_->shards()[index];
@@ -77,11 +86,12 @@ class ReduceScatterNode final : public FsdpNode {
       if (schedule()->deferred_scale != 1) sent.back() = sent.back() * schedule()->deferred_scale;
       receivers.emplace_back(index, wanted->second.scale);
       in_bfloat16 = wanted->second.in_bfloat16;
+      if (is_last && wanted->second.ends_accumulation) complete.push_back(shard);
     }
     fsdp_.reduce([&] {
       const PendingReduction reduction = start_reduce_scatter(
           block_->group(), name() + "'s reduce_scatter", std::move(sent), in_bfloat16);
-      return [reduction, receivers, block = block_] {
+      return [reduction, receivers, complete, in_bfloat16, block = block_, &fsdp = fsdp_] {
         const Tensors sums = reduction();
         for (std::size_t index = 0; index < sums.size(); ++index) {
           const auto& [weight, scale] = receivers[index];
@@ -93,6 +103,7 @@ class ReduceScatterNode final : public FsdpNode {
             shard.mutable_grad() = scale == 1 ? sum : sum.mul_(scale);
           }
         }
+        fsdp.across_replicas().start(complete, in_bfloat16);
       };
     });
   }

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "worker/fsdp/block.h"
+#include "worker/fsdp/cross_replica_reducer.h"
 
 namespace ddplaunch {
 
@@ -27,6 +28,10 @@ class FsdpScheduler {
     at::ScalarType precision = at::kFloat;  // As FsdpBlock::precision_now() was.
   };
 
+  explicit FsdpScheduler(CrossReplicaReducer& across_replicas)
+      : across_replicas_(across_replicas) {}
+
+  CrossReplicaReducer& across_replicas() const { return across_replicas_; }
   std::int64_t next_block_number() { return blocks_++; }
 
   // Collective. Runs `forward` with the block unsharded. `forward` returns pointers to its outputs.
@@ -60,6 +65,7 @@ class FsdpScheduler {
   void cancel_prefetch();
   void finish_reduction();
 
+  CrossReplicaReducer& across_replicas_;
   std::int64_t blocks_ = 0;
   Block unsharded_;
   std::vector<Block> held_;

@@ -6,8 +6,15 @@
 namespace ddplaunch {
 
 std::uint64_t local_digest_of(const at::Tensor& parameter, ParameterRegistry& registry) {
-  const ShardSpec* sharding = registry.fsdp_sharding_of(parameter);
-  return digest_of_values(parameter, sharding != nullptr ? sharding->range.first : 0);
+  const Layout layout = registry.layout_of(parameter);
+  const std::int64_t first = layout.sharding != nullptr ? layout.sharding->range.first : 0;
+  if (layout.partition == nullptr) return digest_of_values(parameter, first);
+  const at::Tensor values = parameter.detach().cpu().flatten();
+  std::uint64_t sum = 0;
+  layout.partition->own().for_each_run(first, values.numel(), [&](const Partition::Run& run) {
+    sum += digest_of_values(values.narrow(0, run.in_partition - first, run.length), run.in_full);
+  });
+  return sum;
 }
 
 // The halves are added separately, because the backends add signed integers.
@@ -33,11 +40,11 @@ std::vector<std::uint64_t> full_digests(const Tensors& parameters, std::vector<s
   std::vector<std::size_t> places;
   std::vector<std::uint64_t> of_shards;
   for (std::size_t index = 0; index < parameters.size(); ++index) {
-    const ShardSpec* sharding = registry.fsdp_sharding_of(parameters[index]);
-    if (sharding == nullptr) continue;
-    group = &sharding->group;
+    const Layout layout = registry.layout_of(parameters[index]);
+    if (!layout.is_divided()) continue;
+    group = &layout.mesh->world();
     places.push_back(index);
-    of_shards.push_back(local[index]);
+    of_shards.push_back(layout.is_first_copy() ? local[index] : 0);
   }
   if (group == nullptr) return local;
   const std::vector<std::uint64_t> sums = sum_over_ranks(*group, of_shards);

@@ -1,6 +1,7 @@
 #include "worker/model/parameter_registry.h"
 
 #include "worker/comm/collectives.h"
+#include "worker/comm/tensor_groups.h"
 
 namespace ddplaunch {
 namespace {
@@ -8,21 +9,6 @@ namespace {
 ParameterRegistry* active_registry = nullptr;
 
 }  // namespace
-
-std::vector<std::int64_t> ShardSpec::shard_shape() const {
-  std::vector<std::int64_t> sizes{range.count};
-  if (is_fsdp && shape.size() > 1) sizes.resize(shape.size(), 1);
-  return sizes;
-}
-
-at::Tensor ShardSpec::as_shard(const at::Tensor& flat) const {
-  return flat.view(shard_shape()).variable_data();
-}
-
-at::Tensor ShardSpec::shard_of_gradient(const at::Tensor& gradient) const {
-  if (guard_of(gradient) != nullptr) return gradient;
-  return with_guard(is_fsdp ? gradient : local_shard(group, gradient.to_dense()), gradient_guard);
-}
 
 ParameterRegistry::~ParameterRegistry() {
   if (active_registry == this) active_registry = nullptr;
@@ -87,6 +73,33 @@ ShardSpec* ParameterRegistry::sharding_of(const at::Tensor& tensor) {
 const ShardSpec* ParameterRegistry::fsdp_sharding_of(const at::Tensor& tensor) {
   const ShardSpec* sharding = sharding_of(tensor);
   return sharding != nullptr && sharding->is_fsdp ? sharding : nullptr;
+}
+
+void ParameterRegistry::add_partitioned(const at::Tensor& parameter, PartitionSpec partition) {
+  record_for(parameter).partition = std::move(partition);
+}
+
+Layout ParameterRegistry::layout_of_state(const at::Tensor& parameter) const {
+  const std::scoped_lock lock(mutex_);
+  const auto found = records_.find(id_of(parameter));
+  if (found == records_.end()) return {mesh_};
+  const auto or_null = [](const auto& spec) { return spec ? &*spec : nullptr; };
+  return {mesh_, or_null(found->second.partition), or_null(found->second.sharding)};
+}
+
+Layout ParameterRegistry::layout_of(const at::Tensor& tensor) const {
+  Layout layout = layout_of_state(tensor);
+  if (layout.sharding != nullptr && !layout.sharding->is_fsdp) layout.sharding = nullptr;
+  return layout;
+}
+
+void broadcast_to_copies(const Tensors& tensors, const ParameterRegistry& registry) {
+  const auto copies_of = [&](const at::Tensor& one) { return registry.layout_of(one).copies(); };
+  for (const Indices& indices : group_by(tensors, copies_of)) {
+    if (const ProcessGroup* copies = copies_of(tensors[indices[0]])) {
+      broadcast_from_main(*copies, select(tensors, indices));
+    }
+  }
 }
 
 }  // namespace ddplaunch

@@ -8,37 +8,11 @@
 #include <unordered_map>
 #include <vector>
 
-#include "worker/comm/process_group.h"
-#include "worker/comm/shard_range.h"
+#include "worker/model/layout.h"
 #include "worker/model/model.h"
-#include "worker/model/shard_guard.h"
 #include "worker/model/unreduced_gradients.h"
 
 namespace ddplaunch {
-
-// How a parameter is sharded over a group. A rank holds one shard of its gradient and of its
-// optimizer state. With ZeRO the parameter itself is full, and with FSDP it is a shard too.
-struct ShardSpec {
-  const ProcessGroup& group;
-  bool is_fsdp;
-  std::vector<std::int64_t> shape;  // Of the full parameter.
-  ShardRange range;
-  c10::intrusive_ptr<ShardGuard> gradient_guard;
-  // For the drift check, which cannot compare shards but can compare their learning rates.
-  double latest_rate = 0;
-  bool gathers_16_bit = false;
-  // The parameter's version, if an optimizer has seen that this rank's shard is finite at it.
-  std::optional<std::int64_t> finite_at_version{};
-
-  // An FSDP shard has as many dimensions as its parameter, as in [count, 1, 1]. So the usual rule
-  // that only matrices get weight decay holds for shards too.
-  std::vector<std::int64_t> shard_shape() const;
-  // Gives this rank's values, in a row, that shape. The result is no view.
-  at::Tensor as_shard(const at::Tensor& flat) const;
-  const std::string& name() const { return gradient_guard->name; }
-  // This rank's guarded shard. `gradient` is a full one if the trainer has assigned it.
-  at::Tensor shard_of_gradient(const at::Tensor& gradient) const;
-};
 
 // All that the runtime knows about the trainer's tensors.
 class ParameterRegistry {
@@ -54,7 +28,7 @@ class ParameterRegistry {
     bool are_local;
   };
 
-  ParameterRegistry() = default;
+  explicit ParameterRegistry(const DeviceMesh* mesh = nullptr) : mesh_(mesh) {}
   ParameterRegistry(const ParameterRegistry&) = delete;
   ParameterRegistry& operator=(const ParameterRegistry&) = delete;
   ~ParameterRegistry();
@@ -78,6 +52,11 @@ class ParameterRegistry {
   ShardSpec* sharding_of(const at::Tensor& tensor);
   const ShardSpec* fsdp_sharding_of(const at::Tensor& tensor);
 
+  void add_partitioned(const at::Tensor& parameter, PartitionSpec partition);
+  // Of a parameter's values, and of its reduced gradient and optimizer state. They differ by ZeRO.
+  Layout layout_of(const at::Tensor& tensor) const;
+  Layout layout_of_state(const at::Tensor& parameter) const;
+
   UnreducedGradients unreduced;
   std::unordered_map<const Replica*, ReplicaBuffers> buffers;
 
@@ -86,13 +65,18 @@ class ParameterRegistry {
     WeakTensor tensor;
     std::optional<Place> place{};
     std::optional<ShardSpec> sharding{};
+    std::optional<PartitionSpec> partition{};
     bool was_trained = false;
   };
 
   Record& record_for(const at::Tensor& parameter);
 
+  const DeviceMesh* mesh_;
   mutable std::mutex mutex_;
   std::unordered_map<TensorId, Record> records_;
 };
+
+// Collective. Gives all ranks that hold a copy of a tensor's values those of the first such rank.
+void broadcast_to_copies(const Tensors& tensors, const ParameterRegistry& registry);
 
 }  // namespace ddplaunch

@@ -62,6 +62,10 @@ at::Tensor with_guard(const at::Tensor& tensor, const c10::intrusive_ptr<ShardGu
   return alias_with_key(tensor, kGuardKey, guard);
 }
 
+at::Tensor without_guard(const at::Tensor& tensor) {
+  return alias_with_keys(tensor, tensor.key_set().remove(kGuardKey));
+}
+
 const ShardGuard* guard_of(const at::Tensor& tensor) {
   if (!tensor.defined() || !tensor.key_set().has(kGuardKey)) return nullptr;
   return dynamic_cast<const ShardGuard*>(attachment_of(tensor));

@@ -14,7 +14,7 @@ namespace ddplaunch {
 struct ShardGuard final : c10::BackendMeta {
   enum class Kind : std::uint8_t {
     kZeroGradient,  // A shard of a full parameter's gradient. Allows only changes by scalars.
-    kFsdpGradient,  // The gradient of a shard. Allows all pointwise operators.
+    kFsdpGradient,  // The gradient of a shard or a partition. Allows all pointwise operators.
     kFreedWeight,   // An FSDP weight between its uses. It has no values, and allows nothing.
   };
 
@@ -27,6 +27,7 @@ struct ShardGuard final : c10::BackendMeta {
 
 // Another tensor over the same memory.
 at::Tensor with_guard(const at::Tensor& tensor, const c10::intrusive_ptr<ShardGuard>& guard);
+at::Tensor without_guard(const at::Tensor& tensor);
 // Null for an ordinary tensor.
 const ShardGuard* guard_of(const at::Tensor& tensor);
 

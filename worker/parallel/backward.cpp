@@ -115,6 +115,7 @@ class DataParallel::Backward {
  private:
   std::vector<Replica*> allowed_replicas() const;
   void describe_replicas();
+  void require_no_gradient_in_terms() const;
   std::vector<std::int64_t> shake_hands();
   std::int64_t digest_of_places() const;
   Handshake::Facts own_facts() const;
@@ -169,6 +170,9 @@ void DataParallel::backward(const at::Tensor& loss, const BackwardOptions& optio
         "an earlier ctx.backward threw, which left the ranks out of step. Let that exception end "
         "the trainer.");
   }
+  if (const ProcessGroup* tensor_group = world_.mesh().tensor()) {
+    loss_check_.run(*tensor_group, loss, "the loss");
+  }
   at::autocast::clear_cache();  // The weights are about to change.
   Backward(*this, loss, options, weight, loss_scale).run();
   was_interrupted_ = false;
@@ -212,6 +216,7 @@ DataParallel::Backward::Backward(DataParallel& parallel, const at::Tensor& loss,
 void DataParallel::Backward::run() {
   if (!state_.needs_handshake() && state_.weight == 0) return;
   describe_replicas();
+  if (parallel_.world_.mesh().tensor() != nullptr) require_no_gradient_in_terms();
   plan_ = plan_backward(state_, shake_hands());
   schedule_.deferred_scale = plan_.deferred_scale;
   begin_replicas();
@@ -263,6 +268,24 @@ void DataParallel::Backward::describe_replicas() {
   }
 }
 
+// The ranks of a tensor group each compute one term of a gradient. Only a replica sums the terms.
+void DataParallel::Backward::require_no_gradient_in_terms() const {
+  if (!other_leaves_.empty()) {
+    throw Error(
+        "the loss gives a gradient to a tensor of shape {} that is in no replica. With a tensor "
+        "axis in the mesh, this rank would get only a part of it. Register the tensor in a "
+        "replicated module, or detach it.",
+        other_leaves_[0].sizes().vec());
+  }
+  if (std::ranges::any_of(schedule_.nodes(), &CollectiveNode::is_tensor_parallel) &&
+      !std::ranges::all_of(graph_.nodes_with_hooks, leaf_at)) {
+    throw Error(
+        "an activation has a hook or retain_grad(), but with tensor-parallel layers a rank sees "
+        "only a part of its gradient. Remove the hook. To scale a gradient, use a custom "
+        "function.");
+  }
+}
+
 std::int64_t DataParallel::Backward::digest_of_places() const {
   if (!places_) return 0;
   std::uint64_t digest = 0;
@@ -280,7 +303,8 @@ std::int64_t DataParallel::Backward::digest_of_places() const {
 Handshake::Facts DataParallel::Backward::own_facts() const {
   return {.collective_nodes = schedule_.digest(),
           .places_of_gradients = digest_of_places(),
-          .has_scale_on_device = scale_on_device_.defined()};
+          .has_scale_on_device = scale_on_device_.defined(),
+          .weight = state_.weight};
 }
 
 std::vector<std::int64_t> DataParallel::Backward::shake_hands() {
@@ -332,6 +356,7 @@ void DataParallel::Backward::begin_replicas() {
                    : nodes;
   };
   queue.clear();
+  parallel_.across_replicas_.begin();
   schedule_.before_node = [&queue] { queue.require_none_is_late(); };
   schedule_.after_node = [&queue] { queue.count_node(); };
   // A module that was replicated later is usually nearer the loss, so its buckets fill first.
@@ -348,7 +373,8 @@ void DataParallel::Backward::begin_replicas() {
         finite_check.exempt_infinite_parameters(replica);
       }
       Recording::after_each_step([&finite_check, &replica] { finite_check.on_reduction(replica); });
-      replica.prepare_reducer(loss_, plan.trainable_set_has_changed, queue);
+      replica.prepare_reducer(loss_, plan.trainable_set_has_changed, queue,
+                              parallel_.across_replicas_);
     }
     require_none_missing(replica, plan, graph_);
     begin_parameters(replica, state_.replicas[number], plan);
@@ -393,7 +419,9 @@ void DataParallel::Backward::begin_parameters(Replica& replica, const ReplicaSta
     if (!gets_gradient || !parameter.is_fsdp()) continue;
     if (has_gradient_hooks(parameter.tensor())) warn_of_hook(group_, parameter.full_name());
     schedule_.shard_reductions[id_of(parameter.tensor())] = {
-        .scale = plan.new_gradient_scale, .in_bfloat16 = replica.options().exchange_bfloat16};
+        .scale = plan.new_gradient_scale,
+        .in_bfloat16 = replica.options().exchange_bfloat16,
+        .ends_accumulation = state_.sync};
   }
 }
 
@@ -501,6 +529,14 @@ void DataParallel::Backward::end_reduction(std::size_t number, const at::Tensor&
   const ReplicaPlan& plan = plan_.replicas[number];
   const std::vector<ParameterState>& states = state_.replicas[number].parameters;
   if (replica.reducer() != nullptr) replica.reducer()->finish();
+  Tensors shards;  // Some may have a gradient only from the earlier calls of an accumulation.
+  for (std::size_t index = 0; index < states.size(); ++index) {
+    if (states[index].is_trainable && states[index].is_fsdp && plan.parameters[index].is_used) {
+      shards.push_back(replica.parameters()[index].tensor());
+    }
+  }
+  parallel_.across_replicas_.start(shards, replica.options().exchange_bfloat16);
+  parallel_.across_replicas_.finish();
   Tensors corrected;
   for (std::size_t index = 0; index < states.size(); ++index) {
     if (!states[index].is_trainable) continue;

@@ -18,7 +18,7 @@ constexpr double kNormEpsilon = 1e-6;
 
 struct Gradients {
   Tensors full;
-  Tensors shards;
+  Tensors shards;  // Or partitions. Only one of the ranks that hold each lists it.
 };
 
 Gradients distinct_gradients(ParameterRegistry& registry, const Tensors& parameters) {
@@ -28,9 +28,14 @@ Gradients distinct_gradients(ParameterRegistry& registry, const Tensors& paramet
     const at::Tensor& gradient = parameter.grad();
     if (!gradient.defined() || !seen.insert(id_of(parameter)).second) continue;
     registry.unreduced.require_reduced(parameter);
-    const bool is_shard =
-        guard_of(gradient) != nullptr || registry.fsdp_sharding_of(parameter) != nullptr;
-    (is_shard ? gradients.shards : gradients.full).push_back(gradient);
+    // With ZeRO, a gradient that the trainer has assigned is no shard.
+    const Layout layout = guard_of(gradient) != nullptr ? registry.layout_of_state(parameter)
+                                                        : registry.layout_of(parameter);
+    if (!layout.is_divided()) {
+      gradients.full.push_back(gradient);
+    } else if (layout.is_first_copy()) {
+      gradients.shards.push_back(gradient);
+    }
   }
   return gradients;
 }

@@ -80,7 +80,8 @@ void DataParallel::on_step(std::int64_t step) {
 
 FsdpScheduler::Block DataParallel::shard(torch::nn::Module& block) {
   require_not_replicated(describe(block));
-  return std::make_shared<FsdpBlock>(block, group(), registry_, fsdp_.next_block_number());
+  return std::make_shared<FsdpBlock>(block, world_.use_mesh(), registry_,
+                                     fsdp_.next_block_number());
 }
 
 std::vector<std::int64_t> DataParallel::agree(std::vector<std::int64_t> counts,

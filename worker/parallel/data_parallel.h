@@ -12,6 +12,7 @@
 #include "worker/parallel/replica.h"
 #include "worker/parallel/static_graph.h"
 #include "worker/parallel/step_skipper.h"
+#include "worker/tensor_parallel/input_check.h"
 
 namespace ddplaunch {
 
@@ -26,7 +27,7 @@ class DataParallel {
       : world_(world),
         registry_(registry),
         on_backward_(std::move(on_backward)),
-        handshake_(group(), random, control, finite_check_) {}
+        handshake_(world, random, control, finite_check_) {}
 
   // As Context's functions of the same names. The second is defined in backward.cpp.
   Replica& replicate(Model model, const ReplicaOptions& options);
@@ -57,14 +58,16 @@ class DataParallel {
   ParameterRegistry& registry_;
   OnBackward on_backward_;
   BucketQueue queue_;
+  CrossReplicaReducer across_replicas_{registry_};
   std::deque<Replica> all_replicas_;
   std::vector<Replica*> replicas_;  // Those that have not been released.
   bool has_new_replica_ = false;
-  FsdpScheduler fsdp_;
+  FsdpScheduler fsdp_{across_replicas_};
   FiniteCheck finite_check_{group(), replicas_};
   StepSkipper skipper_{group(), registry_};
   Handshake handshake_;
   StaticGraph static_graph_;
+  InputCheck loss_check_;
   bool was_interrupted_ = false;
 };
 

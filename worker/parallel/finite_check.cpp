@@ -110,7 +110,7 @@ void FiniteCheck::check(bool is_thorough) {
         continue;
       }
       // The ranks divide the work on weights that they all have.
-      const bool is_shared = replica->options().check_drift && !parameter.is_fsdp();
+      const bool is_shared = replica->options().check_drift && !parameter.layout().is_divided();
       if (!tensor.is_cpu()) {
         on_devices.push_back(&parameter);
       } else if (!part_is_finite(tensor, is_shared ? group_.rank() : 0,

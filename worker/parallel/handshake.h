@@ -33,6 +33,7 @@ class Handshake {
     std::int64_t collective_nodes = 0;  // Both are digests.
     std::int64_t places_of_gradients = 0;
     bool has_scale_on_device = false;
+    double weight = 0;  // This one only within a tensor group.
   };
   struct Result {
     std::vector<std::int64_t> totals;
@@ -41,9 +42,9 @@ class Handshake {
     bool has_found_non_finite;
   };
 
-  Handshake(const ProcessGroup& group, RandomStreams& random, ControlFlags& control,
+  Handshake(const World& world, RandomStreams& random, ControlFlags& control,
             FiniteCheck& finite_check)
-      : group_(group), random_(random), control_(control), finite_check_(finite_check) {}
+      : world_(world), random_(random), control_(control), finite_check_(finite_check) {}
 
   // Collective.
   Result run(std::vector<std::int64_t> counts, const Facts& facts, const char* caller);
@@ -63,7 +64,8 @@ class Handshake {
   std::vector<std::int64_t> own_signals(const Facts& facts);
   Result check(const std::vector<std::int64_t>& own, std::span<const std::int64_t> sums);
 
-  const ProcessGroup& group_;
+  const World& world_;
+  const ProcessGroup& group_ = world_.group();
   RandomStreams& random_;
   ControlFlags& control_;
   FiniteCheck& finite_check_;

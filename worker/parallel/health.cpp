@@ -2,6 +2,7 @@
 
 #include <ATen/ATen.h>
 
+#include <set>
 #include <utility>
 
 #include "common/log.h"
@@ -42,7 +43,8 @@ HealthCheck::Checksums HealthCheck::start_checksums(std::int64_t step) const {
   for (const Replica* replica : parallel_.replicas()) {
     if (!replica->options().check_drift) continue;
     for (const Parameter& parameter : replica->parameters()) {
-      sums.push_back(parameter.is_fsdp() ? none : checksum_of(parameter.tensor()).to(device));
+      const ProcessGroup* copies = started.copies.emplace_back(parameter.layout().copies());
+      sums.push_back(copies == nullptr ? none : checksum_of(parameter.tensor()).to(device));
       started.names.push_back(parameter.full_name());
       const ShardSpec* sharding = parameter.sharding();
       started.rates.push_back(sharding != nullptr ? static_cast<float>(sharding->latest_rate) : 0);
@@ -52,15 +54,19 @@ HealthCheck::Checksums HealthCheck::start_checksums(std::int64_t step) const {
   return started;
 }
 
-void HealthCheck::compare(const Checksums& due) {
-  const std::int64_t step = due.step;
-  const std::int64_t last_step = std::exchange(last_step_, step);
+std::string HealthCheck::checksums_for(const ProcessGroup& group, const Checksums& due) const {
   std::string checksums;
   for (std::size_t index = 0; due.sums && index < due.rates.size(); ++index) {
-    const int sum = due.sums->values().const_data_ptr<int>()[index] ^
-                    static_cast<int>(std::hash<float>()(due.rates[index]));
+    int sum = due.copies[index] == &group ? due.sums->values().const_data_ptr<int>()[index] : 0;
+    if (&group == &group_) sum ^= static_cast<int>(std::hash<float>()(due.rates[index]));
     checksums.append(reinterpret_cast<const char*>(&sum), sizeof sum);
   }
+  return checksums;
+}
+
+void HealthCheck::compare(const Checksums& due) {
+  const std::int64_t last_step = std::exchange(last_step_, due.step);
+  const std::string checksums = checksums_for(group_, due);
   const Stragglers::Period period = take_period();
 
   // One small all-reduce gives every rank the others' times, and a digest of their checksums.
@@ -79,18 +85,35 @@ void HealthCheck::compare(const Checksums& due) {
     }
     for (const auto& warning : stragglers_.add(periods)) log_warning(warning);
   }
-  if (std::count(table.end() - group_.size(), table.end(), table.back()) == group_.size()) return;
-
-  const std::vector<std::string> all = all_gather(group_, checksums);
-  const auto [majority, minority] = find_disagreement(all);
-  const auto first_byte = std::ranges::mismatch(all[majority], all.at(minority)).in1;
-  const auto index = static_cast<std::size_t>(first_byte - all[majority].begin()) / sizeof(int);
-  throw RankError(
-      static_cast<int>(minority),
-      Error("the replicas have drifted apart between steps {} and {}: {} differs on rank {} from "
+  const auto fail_in = [&](const ProcessGroup& group) {
+    const std::vector<std::string> all = all_gather(group, checksums_for(group, due));
+    const auto [majority, minority] = find_disagreement(all);
+    const auto first_byte = std::ranges::mismatch(all[majority], all.at(minority)).in1;
+    const auto index = static_cast<std::size_t>(first_byte - all[majority].begin()) / sizeof(int);
+    const int culprit = group.world_rank(static_cast<int>(minority));
+    throw RankError(
+        culprit,
+        Error(
+            "the replicas have drifted apart between steps {} and {}: {} differs on rank {} from "
             "rank {}. Every rank must take the same optimizer steps at the same rate, and change "
             "weights alike. If they are meant to differ, replicate with {{.check_drift = false}}.",
-            last_step, step, due.names.at(index), minority, majority));
+            last_step, due.step, due.names.at(index), culprit,
+            group.world_rank(static_cast<int>(majority))));
+  };
+  if (std::count(table.end() - group_.size(), table.end(), table.back()) != group_.size()) {
+    fail_in(group_);
+  }
+
+  // A shard or a partition has its copies in a smaller group.
+  std::set<const ProcessGroup*> compared{nullptr, &group_};
+  for (const ProcessGroup* group : due.copies) {
+    if (!compared.insert(group).second) continue;
+    const auto digest = std::hash<std::string>()(checksums_for(*group, due)) >> 1U;
+    if (differ_between_ranks(*group, {static_cast<std::int64_t>(digest)},
+                             "ctx.step's checksum")[0]) {
+      fail_in(*group);
+    }
+  }
 }
 
 }  // namespace ddplaunch

@@ -23,11 +23,14 @@ class HealthCheck {
     int steps_left;
     std::vector<std::string> names{};
     std::vector<float> rates{};  // Shards cannot be compared, but their learning rates can.
+    std::vector<const ProcessGroup*> copies{};  // The ranks on which each should be equal.
     std::optional<Download> sums{};
   };
 
   Checksums start_checksums(std::int64_t step) const;
   void compare(const Checksums& due);
+  // Has an int for each parameter. A checksum counts only if `group` has the parameter's copies.
+  std::string checksums_for(const ProcessGroup& group, const Checksums& due) const;
   Stragglers::Period take_period();
 
   const ProcessGroup& group_;

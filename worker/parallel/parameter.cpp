@@ -71,13 +71,14 @@ class Parameter::GradientHook final : public torch::autograd::FunctionPreHook {
 };
 
 Parameter::Parameter(const NamedTensor& named, const std::string& model_name,
-                     const ReplicaOptions& options, const ProcessGroup& group,
+                     const ReplicaOptions& options, const ProcessGroup& shard_group,
                      ParameterRegistry& registry)
     : tensor_(named.tensor),
       name_(named.name()),
       unreduced_(&registry.unreduced),
       hook_(std::make_shared<HookState>()),
-      sharding_(registry.fsdp_sharding_of(tensor_)),
+      layout_(registry.layout_of(tensor_)),
+      sharding_(layout_.sharding),
       storage_(tensor_.storage().getWeakStorageImpl()),
       strides_(tensor_.strides().vec()),
       options_(tensor_.options()) {
@@ -92,8 +93,8 @@ Parameter::Parameter(const NamedTensor& named, const std::string& model_name,
   }
   if (is_fsdp()) registry.sharding_of(tensor_)->gathers_16_bit = options.gather_16_bit;
   if (options.split == Split::kState && !is_fsdp() && !has_sparse_gradient()) {
-    sharding_ =
-        &registry.add_sharded(tensor_, group, /*is_fsdp=*/false, tensor_.sizes(), full_name());
+    sharding_ = &registry.add_sharded(tensor_, shard_group, /*is_fsdp=*/false, tensor_.sizes(),
+                                      full_name());
   }
   tensor_.mutable_grad().reset();  // A gradient from before ctx.replicate differs between ranks.
   follow_tensor();
@@ -160,7 +161,7 @@ void Parameter::begin_reduction() {
 }
 
 void Parameter::reduce_earlier_gradient_too(bool is_main) {
-  if (sharding_ != nullptr) return;
+  if (sharding_ != nullptr || layout_.partition != nullptr) return;
   const at::Tensor earlier = std::exchange(reduced_earlier_, {});
   if (is_main) add_earlier(earlier, tensor_.mutable_grad());
 }
@@ -174,6 +175,11 @@ void Parameter::end_reduction(bool is_used) {
       gradient.add_(sharding_->shard_of_gradient(earlier));
     }
     gradient = with_guard(gradient, sharding_->gradient_guard);
+  } else if (layout_.partition != nullptr) {
+    if (const at::Tensor earlier = std::exchange(reduced_earlier_, {}); earlier.defined()) {
+      gradient.add_(without_guard(earlier));
+    }
+    gradient = with_guard(gradient, layout_.partition->gradient_guard);
   }
   add_earlier(std::exchange(reduced_earlier_, {}), gradient);
   if (!is_used && !had_reduced_gradient_) gradient.reset();

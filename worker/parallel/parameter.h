@@ -20,13 +20,14 @@ namespace ddplaunch {
 class Parameter {
  public:
   Parameter(const NamedTensor& named, const std::string& model_name, const ReplicaOptions& options,
-            const ProcessGroup& group, ParameterRegistry& registry);
+            const ProcessGroup& shard_group, ParameterRegistry& registry);
 
   const at::Tensor& tensor() const { return tensor_; }
   const std::string& full_name() const { return hook_->full_name; }
   bool has_sparse_gradient() const { return hook_->keep_sparse; }
   // Null if every rank holds the full gradient.
   const ShardSpec* sharding() const { return sharding_; }
+  const Layout& layout() const { return layout_; }
   bool is_fsdp() const { return hook_->is_fsdp; }
 
   // Throws if the tensor's memory or autograd node has been replaced, which would silently end its
@@ -77,6 +78,7 @@ class Parameter {
   std::string name_;
   UnreducedGradients* unreduced_;
   std::shared_ptr<HookState> hook_;
+  Layout layout_;  // Of the values.
   const ShardSpec* sharding_;
   NodePtr accumulator_;  // Null until the tensor is trainable. Autograd reuses it while we hold it.
   WeakStorage storage_;

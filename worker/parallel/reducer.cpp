@@ -76,27 +76,57 @@ void BucketQueue::start_those_due() {
 
 // Gloo and NCCL add in an order that depends on a value's place in its bucket. So the buckets never
 // change, or the first step after a resume would round differently.
-Reducer::Reducer(Tensors parameters, const ReplicaOptions& options, const ProcessGroup& group,
-                 BucketQueue& queue)
+Reducer::Reducer(Tensors parameters, const ReplicaOptions& options, ParameterRegistry& registry,
+                 BucketQueue& queue, CrossReplicaReducer& across_replicas)
     : parameters_(std::move(parameters)),
-      group_(group),
       queue_(queue),
+      across_replicas_(across_replicas),
       in_bfloat16_(options.exchange_bfloat16),
       shards_gradients_(options.split == Split::kState),
       bucket_of_(parameters_.size()) {
-  std::size_t limit = 0;
+  // Partitions may differ in size, but all ranks need the same buckets in the same order.
+  Tensors of_first_rank;
   for (const at::Tensor& parameter : parameters_) {
-    limit = std::max(limit, group.backend_for(parameter.device()).max_bucket_bytes());
+    const PartitionSpec* partition = registry.layout_of(parameter).partition;
+    of_first_rank.push_back(
+        partition == nullptr ? parameter
+                             : parameter.detach().as_strided(
+                                   {c10::multiply_integers(partition->of_ranks[0].shape())}, {0}));
   }
-  limit = std::min(limit, options.bucket_bytes);
-  const std::size_t first_limit = shards_gradients_ ? limit : std::min(limit, kFirstBucketBytes);
-  for (auto& members : assign_buckets(parameters_, {first_limit, limit})) {
-    for (const std::size_t index : members) {
-      bucket_of_[index] = buckets_.size();
+  const auto is_whole = [&](const at::Tensor& parameter) {
+    return registry.layout_of(parameter).partition == nullptr;
+  };
+  const std::vector<Indices> kinds = group_by(parameters_, is_whole);
+  for (const Indices& alike : kinds) {
+    add_buckets(alike, registry.layout_of(parameters_[alike[0]]), select(of_first_rank, alike),
+                options.bucket_bytes);
+  }
+  // One bucket that is filled late would hold back all that follow it.
+  if (kinds.size() > 1) {
+    std::ranges::sort(buckets_, {}, [](const Bucket& bucket) { return bucket.parameters.back(); });
+  }
+  for (std::size_t number = 0; number < buckets_.size(); ++number) {
+    for (const std::size_t index : buckets_[number].parameters) {
+      bucket_of_[index] = number;
       hook_removers_.push_back(
           run_after(accumulator_of(parameters_[index]), [this, index] { mark_ready(index); }));
     }
-    buckets_.push_back({std::move(members)});
+  }
+}
+
+void Reducer::add_buckets(const Indices& alike, const Layout& layout, const Tensors& of_first_rank,
+                          std::size_t max_bytes) {
+  const DeviceMesh& mesh = *layout.mesh;
+  // The groups along one axis may have different backends. The world's is the same for all ranks.
+  std::size_t limit = 0;
+  for (const at::Tensor& parameter : of_first_rank) {
+    limit = std::max(limit, mesh.world().backend_for(parameter.device()).max_bucket_bytes());
+  }
+  limit = std::min(limit, max_bytes);
+  const std::size_t first_limit = shards_gradients_ ? limit : std::min(limit, kFirstBucketBytes);
+  const ProcessGroup& with_copies = layout.partition != nullptr ? mesh.data() : mesh.world();
+  for (const Indices& members : assign_buckets(of_first_rank, {first_limit, limit})) {
+    buckets_.push_back({select(alike, members), shards_gradients_ ? &mesh.shard() : &with_copies});
   }
 }
 
@@ -137,11 +167,11 @@ void Reducer::start(const Bucket& bucket) {
     if (!gradient.defined()) gradient = at::zeros_like(parameter);
     gradients.push_back(shards_gradients_ ? gradient : flatten_like(gradient, parameter));
   }
-  in_flight_.emplace_back(&bucket, shards_gradients_
-                                       ? start_reduce_scatter(group_, "backward's reduce_scatter",
-                                                              std::move(gradients), in_bfloat16_)
-                                       : start_all_reduce(group_, "backward's all_reduce",
-                                                          std::move(gradients), in_bfloat16_));
+  in_flight_.emplace_back(
+      &bucket, shards_gradients_ ? start_reduce_scatter(*bucket.group, "backward's reduce_scatter",
+                                                        std::move(gradients), in_bfloat16_)
+                                 : start_all_reduce(*bucket.group, "backward's all_reduce",
+                                                    std::move(gradients), in_bfloat16_));
 }
 
 void Reducer::finish_oldest() {
@@ -152,6 +182,9 @@ void Reducer::finish_oldest() {
     // zero_grad() throws on a view, and variable_data() makes an alias that is not a view.
     parameter.mutable_grad() =
         shards_gradients_ ? sums[member] : laid_out_like(sums[member], parameter).variable_data();
+  }
+  if (shards_gradients_) {
+    across_replicas_.start(select(parameters_, bucket->parameters), in_bfloat16_);
   }
   in_flight_.pop_front();
 }

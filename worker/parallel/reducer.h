@@ -8,7 +8,8 @@
 #include <utility>
 #include <vector>
 
-#include "worker/comm/process_group.h"
+#include "worker/comm/tensor_groups.h"
+#include "worker/fsdp/cross_replica_reducer.h"
 
 namespace ddplaunch {
 
@@ -47,11 +48,12 @@ class BucketQueue {
 
 // Sums dense gradients over the ranks, bucket by bucket, while backward goes on. With DDP it leaves
 // each full sum in .grad(). With ZeRO it leaves this rank's shard of the sum, and frees the rest.
+// A gradient is summed over the ranks that hold the same values of its parameter.
 class Reducer {
  public:
   // The buckets follow the order of `parameters`, which is best the order of their gradients.
-  Reducer(Tensors parameters, const ReplicaOptions& options, const ProcessGroup& group,
-          BucketQueue& queue);
+  Reducer(Tensors parameters, const ReplicaOptions& options, ParameterRegistry& registry,
+          BucketQueue& queue, CrossReplicaReducer& across_replicas);
   Reducer(const Reducer&) = delete;
   Reducer& operator=(const Reducer&) = delete;
   ~Reducer();
@@ -64,21 +66,25 @@ class Reducer {
   // The parameter's .grad() now holds this rank's term of the sum. Autograd's hooks call this.
   void mark_ready(std::size_t parameter);
   // After that backward. On a GPU this makes the current stream wait, and does not block the host.
+  // With ZeRO, the CrossReplicaReducer must be finished next.
   void finish();
 
  private:
   struct Bucket {
     std::vector<std::size_t> parameters;
+    const ProcessGroup* group;
     std::size_t missing = 0;
     std::size_t number_in_queue = 0;
   };
 
+  void add_buckets(const Indices& alike, const Layout& layout, const Tensors& of_first_rank,
+                   std::size_t max_bytes);
   void start(const Bucket& bucket);
   void finish_oldest();
 
   Tensors parameters_;
-  const ProcessGroup& group_;
   BucketQueue& queue_;
+  CrossReplicaReducer& across_replicas_;
   bool in_bfloat16_;
   bool shards_gradients_;
   std::vector<Bucket> buckets_;

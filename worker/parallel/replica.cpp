@@ -16,13 +16,13 @@ namespace {
 constexpr std::array kNonFiniteNames{"kStop", "kSkip", "kIgnore"};
 
 // The strides matter, because a bucket holds each gradient in its parameter's memory order.
-std::string fact_about(const char* kind, const NamedTensor& named, const ShardSpec* fsdp,
+std::string fact_about(const char* kind, const NamedTensor& named, const Layout& layout,
                        const std::vector<c10::Device>& devices) {
   const at::Tensor& tensor = named.tensor;
-  std::string fact =
-      fmt::format("{} '{}' ({} {}", kind, named.name(), toString(tensor.scalar_type()),
-                  fsdp != nullptr ? fsdp->shape : tensor.sizes().vec());
-  if (fsdp != nullptr) fact += ", sharded";
+  std::string fact = fmt::format("{} '{}' ({} {}", kind, named.name(),
+                                 toString(tensor.scalar_type()), layout.full_shape(tensor).vec());
+  if (layout.partition != nullptr) fact += ", tensor-parallel";
+  if (layout.sharding != nullptr) fact += ", sharded";
   if (tensor.layout() == at::kStrided && !tensor.is_contiguous()) {
     fact += fmt::format(", strides {}", tensor.strides().vec());
   }
@@ -50,10 +50,10 @@ Replica::Replica(Model model, const ReplicaOptions& options, World& world,
   Tensors weights;
   parameters_.reserve(model_.parameters.size());
   for (const NamedTensor& named : model_.parameters) {
-    parameters_.emplace_back(named, model_.name, options, group_, registry);
+    parameters_.emplace_back(named, model_.name, options, world.use_mesh().shard(), registry);
     if (!parameters_.back().is_fsdp()) weights.push_back(named.tensor);
   }
-  broadcast_from_main(group_, weights);
+  broadcast_to_copies(weights, registry);
   buffer_sync_.broadcast(/*compare_shapes=*/true);
   trainable_ = trainable_now();
   registry.buffers[this] = {model_.buffers, options.buffers == Buffers::kLocal};
@@ -101,11 +101,10 @@ void Replica::require_same_model_as_main(bool with_buffers) const {
                   kNonFiniteNames.at(static_cast<std::size_t>(options_.non_finite)),
                   options_.static_graph, options_.gather_16_bit)};
   for (const auto& named : model_.parameters) {
-    const ShardSpec* fsdp = registry_.fsdp_sharding_of(named.tensor);
-    facts.push_back(fact_about("parameter", named, fsdp, devices));
+    facts.push_back(fact_about("parameter", named, registry_.layout_of(named.tensor), devices));
   }
   for (const auto& named : with_buffers ? model_.buffers() : std::vector<NamedTensor>()) {
-    facts.push_back(fact_about("buffer", named, nullptr, devices));
+    facts.push_back(fact_about("buffer", named, {}, devices));
   }
   require_same_as_main(group_, facts, model_.name,
                        "Build, place, freeze and replicate it alike on every rank; look for sizes "
@@ -159,7 +158,7 @@ void Replica::describe(ReplicaState& state) const {
 // The buckets must be the same in every run of the job, at whichever step the run starts. With
 // find_unused the graph may change from step to step, so we use the parameters' order, reversed.
 void Replica::prepare_reducer(const at::Tensor& loss, bool trainable_set_has_changed,
-                              BucketQueue& queue) {
+                              BucketQueue& queue, CrossReplicaReducer& across_replicas) {
   if (trainable_set_has_changed) require_same_model_as_main(/*with_buffers=*/false);
   if (std::exchange(has_buckets_, true) && !trainable_set_has_changed) return;
   reducer_.reset();
@@ -183,7 +182,8 @@ void Replica::prepare_reducer(const at::Tensor& loss, bool trainable_set_has_cha
   Tensors dense;
   dense.reserve(order.size());
   for (const std::size_t index : order) dense.push_back(parameters_[index].tensor());
-  reducer_ = std::make_unique<Reducer>(std::move(dense), options_, group_, queue);
+  reducer_ =
+      std::make_unique<Reducer>(std::move(dense), options_, registry_, queue, across_replicas);
 }
 
 void Replica::drop_abandoned_module() {

@@ -33,7 +33,8 @@ class Replica {
   void describe(ReplicaState& state) const;
 
   // Collective. Builds the reducer at the first reduction, and again after a freeze or an unfreeze.
-  void prepare_reducer(const at::Tensor& loss, bool trainable_set_has_changed, BucketQueue& queue);
+  void prepare_reducer(const at::Tensor& loss, bool trainable_set_has_changed, BucketQueue& queue,
+                       CrossReplicaReducer& across_replicas);
   // Whether the ranks must compare something before the next reduction.
   bool needs_handshake() const;
   bool has_buckets() const { return has_buckets_; }

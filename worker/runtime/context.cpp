@@ -1,14 +1,9 @@
 #include <ATen/autocast_mode.h>
 #include <ddplaunch/context.h>
 
-#include <cmath>
-
 #include "common/log.h"
 #include "common/random.h"
-#include "worker/autograd/collectives.h"
-#include "worker/autograd/recomputation.h"
 #include "worker/capture/recording.h"
-#include "worker/comm/collectives.h"
 #include "worker/data/indexed_source.h"
 #include "worker/data/loader.h"
 #include "worker/data/stream_source.h"
@@ -25,26 +20,6 @@ void refuse_call_in_captured_step(const char* name) {
   if (Recording::current() == nullptr) return;
   throw cannot_capture(fmt::format("ctx.{} works on the host", name),
                        "Call it outside the function.");
-}
-
-// With `on_device`, a graph may capture the collective.
-const ProcessGroup& group_for(const detail::Runtime& runtime, const char* collective,
-                              bool on_device = false) {
-  if (!on_device) refuse_call_in_captured_step(collective);
-  if (Recomputation::current() == nullptr) return runtime.group;
-  throw Error(
-      "ctx.{} is called in a function of ddplaunch::recompute, which only some ranks may run "
-      "again. Call it outside, or use all_reduce_with_grad or all_gather_with_grad.",
-      collective);
-}
-
-void warn_of_cut_graph(detail::Runtime& runtime, const char* collective, const char* replacement) {
-  if (!at::GradMode::is_enabled() || runtime.group.rank() != 0) return;
-  if (std::exchange(runtime.has_warned_of_cut_graph, true)) return;
-  log_warning(fmt::format(
-      "ctx.{} got a tensor that requires a gradient, but autograd does not record the call. If the "
-      "loss depends on the result, use ctx.{}_with_grad. Otherwise pass tensor.detach().",
-      collective, replacement));
 }
 
 void log_value(Metrics& metrics, std::string_view name, double value,
@@ -123,65 +98,51 @@ char** Context::argv() const { return runtime().argv; }
 void Context::seed(std::uint64_t seed) { runtime().random.seed(seed); }
 at::Generator Context::shared_generator() const { return runtime().random.shared_generator(); }
 
-void Context::all_reduce(const torch::Tensor& tensor, Op op) {
-  const ProcessGroup& group = group_for(runtime(), "all_reduce", /*on_device=*/true);
-  if (tensor.defined() && !tensor.is_leaf()) {
-    warn_of_cut_graph(runtime(), "all_reduce", "all_reduce");
-  }
-  ddplaunch::all_reduce(group, tensor, op);
-  if (tensor.requires_grad()) at::autocast::clear_cache();
-}
+ForkedRng::ForkedRng(RandomStreams& random) : random_(&random), states_(random.fork()) {}
+ForkedRng::~ForkedRng() { random_->end_fork(states_); }
+ForkedRng Context::fork_rng() { return ForkedRng(runtime().random); }
 
-void Context::broadcast(const torch::Tensor& tensor, int root) {
-  const ProcessGroup& group = group_for(runtime(), "broadcast", /*on_device=*/true);
-  if (tensor.defined() && !tensor.is_leaf()) {
-    warn_of_cut_graph(runtime(), "broadcast", "all_gather");
-  }
-  ddplaunch::broadcast(group, tensor, root);
-  if (tensor.requires_grad()) at::autocast::clear_cache();
-}
+Group Context::world() const { return {runtime(), runtime().group}; }
 
-std::vector<torch::Tensor> Context::all_gather(const torch::Tensor& tensor) {
-  const ProcessGroup& group = group_for(runtime(), "all_gather");
-  if (tensor.defined() && tensor.requires_grad()) {
-    warn_of_cut_graph(runtime(), "all_gather", "all_gather");
-  }
-  return ddplaunch::all_gather(group, tensor);
+void Context::all_reduce(const torch::Tensor& tensor, Op op) { world().all_reduce(tensor, op); }
+void Context::broadcast(const torch::Tensor& tensor, int root) { world().broadcast(tensor, root); }
+Tensors Context::all_gather(const torch::Tensor& tensor) { return world().all_gather(tensor); }
+Tensors Context::all_gather_with_grad(const torch::Tensor& tensor) {
+  return world().all_gather_with_grad(tensor);
 }
-
-std::vector<torch::Tensor> Context::all_gather_with_grad(const torch::Tensor& tensor) {
-  refuse_call_in_captured_step("all_gather_with_grad");  // The ranks compare their shapes.
-  return ddplaunch::all_gather_with_grad(runtime().group, tensor);
-}
-
 torch::Tensor Context::all_reduce_with_grad(const torch::Tensor& tensor, Op op) {
-  return ddplaunch::all_reduce_with_grad(runtime().group, tensor, op);
+  return world().all_reduce_with_grad(tensor, op);
+}
+void Context::barrier() { world().barrier(); }
+std::int64_t Context::sum_integers(std::int64_t value) { return world().sum(value); }
+double Context::sum(double value) { return world().sum(value); }
+double Context::mean(double value, double weight) { return world().mean(value, weight); }
+bool Context::any(bool flag) { return world().any(flag); }
+
+Group Context::split(int color, int key) {
+  world().for_call("split");
+  detail::Runtime& all = runtime();
+  return {all, all.world.split(color, key, fmt::format("subgroup {}", ++all.splits))};
 }
 
-void Context::barrier() { ddplaunch::barrier(group_for(runtime(), "barrier")); }
-
-std::int64_t Context::sum_integers(std::int64_t value) {
-  std::vector<std::int64_t> total{value};
-  ddplaunch::all_reduce(group_for(runtime(), "sum"), total, Op::kSum, "ctx.sum or ctx.any");
-  return total[0];
-}
-
-double Context::sum(double value) {
-  std::vector<double> total{value};
-  ddplaunch::all_reduce(group_for(runtime(), "sum"), total, Op::kSum, "ctx.sum or ctx.any");
-  return total[0];
-}
-
-double Context::mean(double value, double weight) {
-  if (!std::isfinite(weight) || weight < 0) {
-    throw Error("ctx.mean's weight is {}. Give a count, or another number from 0 up.", weight);
+Mesh Context::init_mesh(const MeshOptions& options) {
+  world().for_call("init_mesh");
+  detail::Runtime& all = runtime();
+  if (all.world.is_mesh_in_use()) {
+    throw Error(kExitUsage,
+                "ctx.init_mesh comes too late, as the ranks' places are in use already. Call it "
+                "once, before any loader, Sharded block, parallel layer or ctx.replicate.");
   }
-  std::vector<double> totals{weight == 0 ? 0 : value * weight, weight};
-  ddplaunch::all_reduce(group_for(runtime(), "mean"), totals, Op::kSum, "ctx.mean");
-  return totals[0] / totals[1];
+  const auto [replicate, shard, tensor] = all.world.init_mesh(options);
+  all.random.follow_tensor_group();
+  if (is_main()) {
+    log_info(fmt::format("the mesh has replicate = {}, shard = {} and tensor = {}.", replicate,
+                         shard, tensor));
+  }
+  const auto along = [&](int axes) { return Group(all, all.world.mesh().at(axes)); };
+  return {along(DeviceMesh::kReplicate), along(DeviceMesh::kShard), along(DeviceMesh::kTensor),
+          along(DeviceMesh::kData)};
 }
-
-bool Context::any(bool flag) { return sum_integers(flag ? 1 : 0) > 0; }
 
 Replica& Context::replicate(torch::nn::Module& module, const ReplicaOptions& options) {
   return runtime().parallel.replicate(describe(module), options);
@@ -249,8 +210,8 @@ std::unique_ptr<detail::BatchStream> Context::open_loader(const detail::IndexedD
                                                           const SamplingOptions& sampling) {
   detail::Runtime& all = runtime();
   return new_pipeline(all, options,
-                      std::make_unique<IndexedSource>(all.group, dataset, options, sampling,
-                                                      seed_for(all, options)));
+                      std::make_unique<IndexedSource>(all.world.use_mesh(), dataset, options,
+                                                      sampling, seed_for(all, options)));
 }
 
 std::unique_ptr<detail::BatchStream> Context::open_loader(detail::StreamDataset dataset,
@@ -266,7 +227,9 @@ void Context::scatter_parts(std::int64_t dim, const std::function<void(detail::P
   refuse_call_in_captured_step("scatter");
   runtime().timer.end_set_up();
   const PhaseTimer::Scope scope(runtime().timer, PhaseTimer::kData);
-  runtime().slices.latest = ddplaunch::scatter(rank(), world_size(), runtime().uploads, dim, visit);
+  const ProcessGroup& data = runtime().world.use_mesh().data();
+  runtime().slices.latest =
+      ddplaunch::scatter(data.rank(), data.size(), runtime().uploads, dim, visit);
 }
 
 Checkpoints Context::checkpoints(const std::filesystem::path& directory,

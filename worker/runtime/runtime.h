@@ -57,8 +57,8 @@ struct Runtime {
   LateDeterminismWarning late_determinism{group};
   UploadStream uploads{group.device()};
   CurrentSlices slices;
-  RandomStreams random{group};
-  ParameterRegistry registry;
+  RandomStreams random{world.mesh()};
+  ParameterRegistry registry{&world.mesh()};
   ControlFlags control;
   DataParallel parallel{world, registry, random, control,
                         std::bind_front(&Runtime::on_backward, this)};
@@ -69,8 +69,10 @@ struct Runtime {
   Snapshots snapshots;
   StepController controller;
   std::vector<std::weak_ptr<StepGraph>> step_graphs;
+  InputCheck target_check;
   bool has_stepped = false;  // In this process, which may have resumed at any step.
   std::uint64_t loaders_in_this_step = 0;
+  int splits = 0;
   bool has_warned_of_cut_graph = false;
 };
 

@@ -26,13 +26,30 @@ void mirror(const torch::nn::Module& block, const FsdpBlock& weights, torch::nn:
   }
 }
 
-at::Tensor gather_to_host(const ShardSpec& sharding, const at::Tensor& shard) {
-  sharding.group.checker().begin(
-      "torch::save of a Sharded block, which every rank must call, as for export_weights");
-  at::Tensor full = at::empty(sharding.shape, shard.dtype());
-  start_all_gather(sharding.group, "torch::save", {shard.variable_data().view(-1).cpu()},
-                   {full.numel()})({full});
-  return full;
+at::Tensor gather_to_host(const Layout& layout, const at::Tensor& own) {
+  layout.mesh->world().checker().begin(
+      "torch::save of a Sharded block or a parallel layer, which every rank must call");
+  at::Tensor full = at::empty(layout.full_shape(own), own.dtype());
+  layout.gather(own, full, "torch::save");
+  return full.requires_grad_(own.requires_grad());
+}
+
+void load_own_part(const Layout& layout, at::Tensor stored, const at::Tensor& own) {
+  const auto [mesh, partition, sharding] = layout;
+  // With version 0.3, each rank's torch::save wrote that rank's shard.
+  const bool is_full = stored.sizes() == layout.full_shape(own);
+  if (!is_full &&
+      (partition != nullptr || stored.sizes() != at::IntArrayRef(sharding->range.count))) {
+    throw Error("{} is {} in the file. Build the module with the file's sizes.",
+                sharding != nullptr ? sharding->name() : partition->gradient_guard->name,
+                stored.sizes().vec());
+  }
+  stored = stored.detach();
+  if (partition != nullptr) stored = partition->own().take_from(stored);
+  if (sharding != nullptr) {
+    stored = sharding->as_shard(is_full ? local_shard(sharding->group, stored) : stored);
+  }
+  own.detach().copy_(stored);
 }
 
 }  // namespace
@@ -40,11 +57,8 @@ at::Tensor gather_to_host(const ShardSpec& sharding, const at::Tensor& shard) {
 // NOLINTBEGIN(misc-no-recursion): modules hold modules.
 void ModuleOfShards::save(torch::serialize::OutputArchive& archive) const {
   for (const auto& item : named_parameters(/*recurse=*/false)) {
-    const ShardSpec* sharding = ParameterRegistry::active().fsdp_sharding_of(*item);
-    archive.write(item.key(),
-                  sharding == nullptr
-                      ? *item
-                      : gather_to_host(*sharding, *item).requires_grad_(item->requires_grad()));
+    const Layout layout = ParameterRegistry::active().layout_of(*item);
+    archive.write(item.key(), layout.is_divided() ? gather_to_host(layout, *item) : *item);
   }
   for (const auto& item : named_buffers(/*recurse=*/false)) {
     archive.write(item.key(), *item, /*is_buffer=*/true);
@@ -58,21 +72,14 @@ void ModuleOfShards::save(torch::serialize::OutputArchive& archive) const {
 
 void ModuleOfShards::load(torch::serialize::InputArchive& archive) {
   for (auto& item : named_parameters(/*recurse=*/false)) {
-    const ShardSpec* found = ParameterRegistry::active().fsdp_sharding_of(*item);
-    if (found == nullptr) {
+    const Layout layout = ParameterRegistry::active().layout_of(*item);
+    if (!layout.is_divided()) {
       archive.read(item.key(), *item);
       continue;
     }
-    const ShardSpec& sharding = *found;
     at::Tensor stored;
     archive.read(item.key(), stored);
-    const bool is_full = stored.sizes() == sharding.shape;
-    // With version 0.3, each rank's torch::save wrote that rank's shard.
-    if (!is_full && stored.sizes() != at::IntArrayRef(sharding.range.count)) {
-      throw Error("{} is {} in the file. Build the module with the file's sizes.", sharding.name(),
-                  stored.sizes().vec());
-    }
-    item->detach().copy_(sharding.as_shard(is_full ? local_shard(sharding.group, stored) : stored));
+    load_own_part(layout, stored, *item);
   }
   for (auto& item : named_buffers(/*recurse=*/false)) {
     archive.read(item.key(), *item, /*is_buffer=*/true);

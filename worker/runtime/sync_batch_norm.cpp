@@ -148,7 +148,7 @@ at::Tensor normalize_over_ranks(const ProcessGroup& group, const at::Tensor& inp
 SyncBatchNormImpl::SyncBatchNormImpl(Context& ctx,
                                      const torch::nn::BatchNormOptions& batch_norm_options)
     : BatchNormImplBase(batch_norm_options),
-      group_(&detail::runtime_of(ctx).group),
+      group_(&detail::runtime_of(ctx).world.use_mesh().data()),
       slices_(&detail::runtime_of(ctx).slices) {}
 
 void SyncBatchNormImpl::_check_input_dim(const torch::Tensor& input) {

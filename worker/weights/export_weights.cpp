@@ -14,7 +14,8 @@
 namespace ddplaunch {
 namespace {
 
-constexpr const char* kExportCall = "export_weights, which with Sharded blocks every rank calls";
+constexpr const char* kExportCall =
+    "export_weights, which with Sharded blocks or parallel layers every rank calls";
 
 // Holds one tensor on the host at a time, and adds nothing to a device.
 class Export {
@@ -22,12 +23,12 @@ class Export {
   Export(detail::ModuleRef module, const ExportOptions& options, const ExportFilter& filter) {
     // A tied weight goes under each of its names, as load_state_dict asks for them all.
     for (const NamedTensor& own : tensors_of(module)) {
-      const ShardSpec* shard = ParameterRegistry::active().fsdp_sharding_of(own.tensor);
-      if (shard != nullptr) group_ = &shard->group;
+      const Layout layout = ParameterRegistry::active().layout_of(own.tensor);
+      if (layout.is_divided()) group_ = &layout.mesh->world();
       for (const std::string& name : own.names) {
         const std::optional<std::string> key = filter ? filter(name) : name;
         if (!key) continue;
-        add(name, *key, own.tensor, shard);
+        add(name, *key, own.tensor, layout);
         if (options.tied_once) break;
       }
     }
@@ -54,9 +55,10 @@ class Export {
       char* values = staging.at_least(field.bytes);
       const auto shard = shards_.find(field.name);
       if (shard != shards_.end()) {
-        const at::Tensor full = at::from_blob(values, field.shape, field.dtype->type);
-        start_all_gather(*group_, "export_weights", {shard->second.variable_data().view(-1).cpu()},
-                         {full.numel()})({full});
+        ParameterRegistry::active()
+            .layout_of(shard->second)
+            .gather(shard->second, at::from_blob(values, field.shape, field.dtype->type),
+                    "export_weights");
       }
       on_disk([&] {
         if (shard == shards_.end()) plan.copy_out(field, values);
@@ -68,7 +70,7 @@ class Export {
 
  private:
   void add(const std::string& name, const std::string& key, const at::Tensor& tensor,
-           const ShardSpec* shard) {
+           const Layout& layout) {
     if (key.empty() || key == "__metadata__") {
       throw Error(kExitUsage,
                   "export_weights' filter gives '{}' the key '{}', which safetensors cannot hold. "
@@ -81,8 +83,10 @@ class Export {
           "export_weights' filter gives both '{}' and '{}' the key '{}'. Give each its own.",
           first->second, name, key);
     }
-    tensors_[key] = shard == nullptr ? tensor : at::empty({}, tensor.dtype()).expand(shard->shape);
-    if (shard != nullptr) shards_[key] = tensor;
+    tensors_[key] = tensor;
+    if (!layout.is_divided()) return;
+    tensors_[key] = at::empty({}, tensor.dtype()).expand(layout.full_shape(tensor));
+    shards_[key] = tensor;
   }
 
   void check_selection(detail::ModuleRef module) const {

@@ -133,8 +133,8 @@ class Fitting {
       return;
     }
     const at::Tensor& own = target.tensor;
-    const ShardSpec* shard = ParameterRegistry::active().fsdp_sharding_of(own);
-    const at::IntArrayRef shape = shard != nullptr ? shard->shape : own.sizes();
+    const Layout layout = ParameterRegistry::active().layout_of(own);
+    const at::IntArrayRef shape = layout.full_shape(own);
     const std::size_t misfits_before = misfits.size();
     if (own.layout() != at::kStrided || own.is_meta()) {
       misfits.push_back(fmt::format("'{}' {}", keys[0], why_unsavable(own).value_or("")));
@@ -167,9 +167,7 @@ class Fitting {
       misfits.push_back(fmt::format("'{}' and '{}' differ in the file, but are tied in the module",
                                     keys[0], keys[other]));
     }
-    const StoredTensor full = with_scale(keys[0], own);
-    copies.emplace_back(shard != nullptr ? full.part(shard->range.first, shard->range.count) : full,
-                        own);
+    copies.emplace_back(layout.own_part_of(with_scale(keys[0], own)), own);
   }
 
   // A module that has the scale itself, or keeps 8 bits, takes the values as they are.

@@ -3,9 +3,20 @@
 namespace {
 
 ddplaunch::Context* context = nullptr;
+std::optional<ddplaunch::Mesh> given_mesh;
+
+// --mesh=REPLICATE,TENSOR. The shard axis gets the rest of the ranks.
+void init_mesh_if_asked(ddplaunch::Context& given) {
+  for (const std::string& argument : given.args()) {
+    if (!argument.starts_with("--mesh=")) continue;
+    given_mesh = given.init_mesh({.replicate = std::stoi(argument.substr(argument.find('=') + 1)),
+                                  .tensor = std::stoi(argument.substr(argument.find(',') + 1))});
+  }
+}
 
 int run_tests(ddplaunch::Context& given) {
   context = &given;
+  init_mesh_if_asked(given);
   given.seed(0);
   at::globalContext().setAllowTF32CuDNN(false);  // Its 10 bits would hide an error of ours.
   int argc = given.argc();
@@ -20,6 +31,13 @@ int run_tests(ddplaunch::Context& given) {
 DDPLAUNCH_MAIN(run_tests)
 
 ddplaunch::Context& ctx() { return *context; }
+
+const ddplaunch::Mesh& mesh() {
+  if (!given_mesh) throw std::logic_error("this test needs --mesh=REPLICATE,TENSOR");
+  return *given_mesh;
+}
+
+int shard_ranks() { return given_mesh ? given_mesh->shard.size() : ctx().world_size(); }
 
 testing::AssertionResult near(const torch::Tensor& actual, const torch::Tensor& expected,
                               double tolerance) {

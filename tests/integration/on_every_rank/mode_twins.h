@@ -84,10 +84,14 @@ inline std::vector<Joined> join_each(const std::vector<torch::Tensor>& own,
   std::vector<Joined> all;
   for (std::size_t index = 0; index < own.size(); ++index) {
     const bool divided = is_divided.const_data_ptr<bool>()[index];
-    const auto values = divided ? torch::cat(parts[index]) : bytes[index];
-    const auto is_ours = [&](const torch::Tensor& theirs) { return theirs.equal(values); };
-    all.push_back({values.view(own[index].scalar_type()).view(like[index].sizes()),
-                   divided || std::ranges::all_of(parts[index], is_ours)});
+    const std::size_t distinct = divided ? shard_ranks() : 1;
+    bool copies_agree = true;
+    for (std::size_t holder = distinct; holder < parts[index].size(); ++holder) {
+      copies_agree = copies_agree && parts[index][holder].equal(parts[index][holder % distinct]);
+    }
+    const auto values =
+        divided ? torch::cat(c10::ArrayRef(parts[index]).slice(0, distinct)) : bytes[index];
+    all.push_back({values.view(own[index].scalar_type()).view(like[index].sizes()), copies_agree});
   }
   return all;
 }

@@ -8,6 +8,9 @@
 // EXPECT and not ASSERT, since a rank that leaves a test early strands the others.
 
 ddplaunch::Context& ctx();
+// Only the suites TensorParallel and Groups can run on a mesh that has a tensor axis.
+const ddplaunch::Mesh& mesh();
+int shard_ranks();
 
 // The same values on every rank, and other ones at each call.
 inline torch::Tensor shared_randn(at::IntArrayRef shape) {

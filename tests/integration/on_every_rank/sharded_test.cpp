@@ -18,7 +18,7 @@ TEST(Sharded, KeepsAShardOfRankZerosWeights) {
   ctx().broadcast(mains);
   Sharded sharded(ctx(), block);
   const auto shard = sharded->named_parameters()["weight"];
-  EXPECT_LE(shard.storage().nbytes(), 4 * (35 / ctx().world_size() + 1));
+  EXPECT_LE(shard.storage().nbytes(), 4 * (35 / shard_ranks() + 1));
   EXPECT_TRUE(joined(shard, mains).equal(mains));
   EXPECT_EQ(block->weight.storage().nbytes(), 0);
   sharded(torch::ones({2, 5}));

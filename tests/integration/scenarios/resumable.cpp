@@ -8,26 +8,9 @@
 #include <iostream>
 
 #include "tests/integration/scenarios/scenario.h"
+#include "tests/integration/scenarios/wishes.h"
 
 namespace {
-
-class Wishes {
- public:
-  explicit Wishes(const std::vector<std::string>& arguments) {
-    for (const std::string& word : arguments) {
-      values_[word.substr(0, word.find('='))] = word.substr(word.find('=') + 1);
-    }
-  }
-
-  bool has(const std::string& name) const { return values_.contains(name); }
-  std::string text(const std::string& name) const { return has(name) ? values_.at(name) : ""; }
-  int number(const std::string& name, int otherwise = -1) const {
-    return has(name) ? std::stoi(text(name)) : otherwise;
-  }
-
- private:
-  std::map<std::string, std::string> values_;
-};
 
 std::unique_ptr<torch::optim::Optimizer> make_optimizer(const std::string& kind,
                                                         const std::vector<torch::Tensor>& weights) {
@@ -44,9 +27,7 @@ ddplaunch::ReplicaOptions replica_options(const Wishes& wishes) {
 
 // What the last rank does after a step, if that is the step that it was given.
 void misbehave(ddplaunch::Context& ctx, const Wishes& wishes, ddplaunch::Checkpoints& checkpoints) {
-  const char* restarts = std::getenv("TORCHELASTIC_RESTART_COUNT");
-  const bool is_first_attempt = restarts == nullptr || restarts == std::string("0");
-  if (ctx.steps() == wishes.number("die") && is_first_attempt) {
+  if (ctx.steps() == wishes.number("die") && is_first_attempt()) {
     checkpoints.wait();
     if (is_last(ctx)) std::raise(SIGKILL);
   }

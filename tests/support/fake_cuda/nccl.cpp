@@ -72,6 +72,21 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* communicator, int ranks, ncclUni
   return announce("init", *communicator);
 }
 
+// The ranks exchange nothing, so the new communicator's size is taken to be 2.
+ncclResult_t ncclCommSplit(ncclComm_t parent, int, int key, ncclComm_t* communicator,
+                           ncclConfig_t*) {
+  const auto held = lock();
+  touch(__func__);
+  if (parent->device != current_device()) return ncclInvalidArgument;
+  *communicator = new ncclComm{parent->device, key, 2};
+  return announce("split", *communicator);
+}
+
+ncclResult_t ncclCommCount(ncclComm_t communicator, int* count) {
+  *count = static_cast<int>(communicator->ranks);
+  return ncclSuccess;
+}
+
 ncclResult_t ncclCommGetAsyncError(ncclComm_t communicator, ncclResult_t* error) {
   const bool broken = communicator->used && has_fault(communicator->rank, "async");
   *error = broken ? ncclRemoteError : ncclSuccess;
@@ -105,6 +120,14 @@ ncclResult_t ncclAllGather(const void*, void* result, size_t count, ncclDataType
                            ncclComm_t communicator, cudaStream_t stream) {
   return collective("all-gather", result, communicator->ranks * count * size_of(type), communicator,
                     stream);
+}
+ncclResult_t ncclSend(const void* buffer, size_t count, ncclDataType_t type, int,
+                      ncclComm_t communicator, cudaStream_t stream) {
+  return collective("send", buffer, count * size_of(type), communicator, stream);
+}
+ncclResult_t ncclRecv(void* buffer, size_t count, ncclDataType_t type, int, ncclComm_t communicator,
+                      cudaStream_t stream) {
+  return collective("receive", buffer, count * size_of(type), communicator, stream);
 }
 ncclResult_t ncclBcast(void* buffer, size_t count, ncclDataType_t type, int,
                        ncclComm_t communicator, cudaStream_t stream) {

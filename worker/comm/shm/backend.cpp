@@ -27,27 +27,28 @@ std::vector<shm::Array> arrays_of(const Tensors& full_tensors, const Tensors& sh
 }  // namespace
 
 std::unique_ptr<Backend> ShmBackend::connect(const Rendezvous& rendezvous,
-                                             const GroupMembers& members, const C10dGroup& gloo) {
+                                             const GroupMembers& members,
+                                             const GroupMembers& sharers, const C10dGroup& gloo) {
   const auto store = rendezvous.store_for(members.name + "/shm");
-  const std::size_t bytes = ShmExchange::segment_bytes(members.size());
+  const std::size_t bytes = ShmExchange::segment_bytes(sharers.size());
+  const std::string address = fmt::format("address/{}", sharers.world_ranks[0]);
   std::optional<ShmSegment> segment;
   try {
-    segment = members.rank == 0
-                  ? ShmSegment::create(bytes, 0)
-                  : ShmSegment::open(store->get_to_str("address"), bytes, members.rank);
+    segment = sharers.rank == 0 ? ShmSegment::create(bytes, 0)
+                                : ShmSegment::open(store->get_to_str(address), bytes, sharers.rank);
   } catch (const Error& error) {
     store->compareSet("error", "",
                       fmt::format("rank {}: {}", rendezvous.info().rank, error.what()));
   }
-  if (members.rank == 0) store->set("address", segment ? segment->address() : "");
+  if (sharers.rank == 0) store->set(address, segment ? segment->address() : "");
   Backend(gloo).barrier("start-up");
   if (!segment || store->check({"error"})) {
     throw Error(kExitUsage, "the ranks cannot share memory ({})", store->get_to_str("error"));
   }
-  const bool core_for_each_rank = rendezvous.info().world_size <= usable_cores();
+  const bool core_for_each_rank = rendezvous.ranks_on_machine() <= usable_cores();
   return std::make_unique<ShmBackend>(
-      gloo, ShmExchange(std::make_shared<ShmSegment>(std::move(*segment)), members.rank,
-                        members.world_ranks, core_for_each_rank, rendezvous.timeout()));
+      gloo, ShmExchange(std::make_shared<ShmSegment>(std::move(*segment)), sharers.rank,
+                        sharers.world_ranks, core_for_each_rank, rendezvous.timeout()));
 }
 
 void ShmBackend::broadcast(const std::string& call, const at::Tensor& bytes, int root) {
@@ -74,7 +75,8 @@ PendingReduction ShmBackend::start_reduce_scatter(const std::string& call,
                                                   const Tensors& full_tensors) {
   Tensors shards;
   for (const at::Tensor& full : full_tensors) {
-    shards.push_back(at::empty({ShardRange(full.numel(), rank(), size()).count}, full.options()));
+    shards.push_back(at::empty(
+        {ShardRange(full.numel(), exchange_.rank(), exchange_.ranks()).count}, full.options()));
   }
   shm::reduce_scatter(exchange_, call, arrays_of(full_tensors, shards));
   return [shards = std::move(shards)] { return shards; };
@@ -85,7 +87,7 @@ Tensors ShmBackend::scatter(const std::string& call, const Tensors& full_tensors
   shm::broadcast(exchange_, call, arrays_of(full_tensors, full_tensors), 0);
   Tensors shards;
   for (const at::Tensor& full : full_tensors) {
-    const ShardRange range(full.numel(), rank(), size());
+    const ShardRange range(full.numel(), exchange_.rank(), exchange_.ranks());
     shards.push_back(full.view(-1).narrow(0, range.first, range.count).clone());
   }
   return shards;
@@ -103,7 +105,7 @@ void ShmBackend::all_gather_range(const std::string& call, const Tensors& full_t
                                   std::int64_t first, std::int64_t count) {
   shm::Arrays arrays = arrays_of(full_tensors, full_tensors);
   for (shm::Array& array : arrays) {
-    array.shard += ShardRange(array.values, rank(), size()).first *
+    array.shard += ShardRange(array.values, exchange_.rank(), exchange_.ranks()).first *
                    static_cast<std::int64_t>(c10::elementSize(array.dtype));
     array.first_in_shard = first;
     array.end_in_shard = first + count;

@@ -12,9 +12,10 @@ namespace ddplaunch {
 // thread, because the ranks' threads already fill the cores.
 class ShmBackend final : public Backend {
  public:
-  // Collective. Throws Error on every member if any of them cannot share memory with the first.
+  // Collective over `members`, whose group is `gloo`. The result serves `sharers`, which are all
+  // of them or those on this node. Throws Error on every member if any cannot share memory.
   static std::unique_ptr<Backend> connect(const Rendezvous& rendezvous, const GroupMembers& members,
-                                          const C10dGroup& gloo);
+                                          const GroupMembers& sharers, const C10dGroup& gloo);
 
   ShmBackend(C10dGroup gloo, ShmExchange exchange)
       : Backend(std::move(gloo)), exchange_(std::move(exchange)) {}

@@ -69,10 +69,11 @@ ShmSegment ShmSegment::open(const std::string& address, std::size_t bytes, int r
   // On another host, or in another PID namespace, the same path leads to an unrelated file.
   std::error_code unreadable;
   if (!std::filesystem::read_symlink(path, unreadable).string().starts_with("/memfd:" + name)) {
-    throw Error("rank 0's memory is not at {}: the ranks may be in different containers", path);
+    throw Error("the first rank's memory is not at {}: the ranks may be in different containers",
+                path);
   }
   FileDescriptor file(::open(path.c_str(), O_RDWR | O_CLOEXEC));
-  if (!file) throw Error("cannot open rank 0's memory at {}: {}", path, errno_text());
+  if (!file) throw Error("cannot open the first rank's memory at {}: {}", path, errno_text());
   return {std::move(file), std::move(name), bytes, rank};
 }
 

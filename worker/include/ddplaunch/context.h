@@ -7,6 +7,8 @@
 #include <ddplaunch/detail/export.h>
 #include <ddplaunch/detail/indexed_dataset.h>
 #include <ddplaunch/detail/stream_dataset.h>
+#include <ddplaunch/forked_rng.h>
+#include <ddplaunch/group.h>
 #include <ddplaunch/loader.h>
 #include <ddplaunch/options.h>
 #include <ddplaunch/precision.h>
@@ -57,10 +59,12 @@ class DDPLAUNCH_API Context {
   char** argv() const;  // With the trainer's name first, as main() gets them.
 
   // Collective, and rank 0's `seed` counts. Rank 0 then draws what torch::manual_seed(seed) gives,
-  // and every other rank draws different numbers.
+  // and every other rank draws different numbers. The ranks of one tensor group draw the same.
   void seed(std::uint64_t seed);
   // A host generator that starts equal on all ranks. It stays equal while all make the same draws.
   at::Generator shared_generator() const;
+  // A scope for dropout on a rank's part of a layer. Without a tensor axis it does nothing.
+  [[nodiscard]] ForkedRng fork_rng();
 
   // Collective and in place, for tensors on the host or on device(). Autograd does not see them.
   void all_reduce(const torch::Tensor& tensor, Op op = Op::kSum);
@@ -83,6 +87,12 @@ class DDPLAUNCH_API Context {
   // A value with weight 0 is left out, even if it is NaN. If all are, the mean is NaN.
   double mean(double value, double weight = 1);
   bool any(bool flag);
+
+  // Collective. The ranks with the same color form a group, in the order of their keys.
+  [[nodiscard]] Group split(int color, int key);
+  // Collective. Arranges the ranks for hybrid sharding and tensor parallelism. Call it at most
+  // once, before any loader or model. Without it, all ranks are on the shard axis.
+  Mesh init_mesh(const MeshOptions& options = {});
 
   // Collective, like wrapping a module in DistributedDataParallel. Moves the module to device(),
   // and copies rank 0's weights and buffers. Load weights and choose dtypes before this call.
@@ -180,6 +190,7 @@ class DDPLAUNCH_API Context {
  private:
   friend detail::Runtime& detail::runtime_of(const Context& ctx);
 
+  Group world() const;
   std::shared_ptr<detail::StepGraph> new_step_graph();
   std::int64_t sum_integers(std::int64_t value);
   std::unique_ptr<detail::BatchStream> open_loader(const detail::IndexedDataset& dataset,

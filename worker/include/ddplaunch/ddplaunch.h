@@ -9,6 +9,8 @@
 #include <ddplaunch/context.h>
 #include <ddplaunch/datasets.h>
 #include <ddplaunch/failure.h>
+#include <ddplaunch/forked_rng.h>
+#include <ddplaunch/group.h>
 #include <ddplaunch/loader.h>
 #include <ddplaunch/main.h>
 #include <ddplaunch/optim.h>
@@ -19,6 +21,7 @@
 #include <ddplaunch/sharded.h>
 #include <ddplaunch/stream.h>
 #include <ddplaunch/sync_batch_norm.h>
+#include <ddplaunch/tensor_parallel.h>
 #include <ddplaunch/version.h>
 #include <ddplaunch/warmup_lr.h>
 #include <ddplaunch/weights.h>

@@ -45,6 +45,17 @@ enum class Best : std::uint8_t { kMin, kMax };
 // How the learning rate falls after its warm-up.
 enum class Decay : std::uint8_t { kCosine, kLinear };
 
+// The sizes of a mesh's axes, whose product is the world size. A 0 is chosen to fit. If both of the
+// first two are 0, each node holds one replica.
+struct MeshOptions {
+  // How many copies there are of each shard.
+  int replicate = 0;
+  // How many ranks divide the state of Split::kState and the weights of Sharded blocks.
+  int shard = 0;
+  // How many ranks work on the same samples, each with a part of the parallel layers.
+  int tensor = 1;
+};
+
 struct ReplicaOptions {
   // False leaves the module where you placed it, which may be on several devices.
   bool move = true;
@@ -66,6 +77,15 @@ struct ReplicaOptions {
   bool static_graph = false;
   // Under autocast, Sharded blocks all-gather their matrices in its dtype. The shards stay float32.
   bool gather_16_bit = false;
+};
+
+// How the features of a ColumnParallelLinear's output, or a RowParallelLinear's input, are divided.
+struct ParallelLinearOptions {
+  // Each rank gets whole units of this many features, such as attention heads.
+  std::int64_t multiple_of = 1;
+  // The features are this many equal parts in a row, such as queries, keys and values. Each rank
+  // gets its share of every part.
+  std::int64_t fused = 1;
 };
 
 // The blocks are those that ddplaunch.export was given.

@@ -11,8 +11,9 @@
 #include <vector>
 
 // Reads and writes a module's parameters and buffers in the files that Python uses. Both calls take
-// a module as Context::replicate does. They are collective only for a module with Sharded blocks:
-// the export always, and the load if it checks the frozen parameters that a checkpoint leaves out.
+// a module as Context::replicate does. They are collective only for a module with Sharded blocks
+// or parallel layers: the export always, and the load if it checks the frozen parameters that a
+// checkpoint leaves out.
 namespace ddplaunch {
 
 struct WeightsReport {
@@ -28,7 +29,7 @@ DDPLAUNCH_API WeightsReport load_weights(detail::ModuleRef module,
                                          const WeightsOptions& options = {});
 
 // Writes one safetensors file atomically. One rank's call is enough, unless the module has Sharded
-// blocks. In that case every rank must call it, and rank 0 writes.
+// blocks or parallel layers. In that case every rank must call it, and rank 0 writes.
 DDPLAUNCH_API void export_weights(detail::ModuleRef module, const std::filesystem::path& path);
 DDPLAUNCH_API void export_weights(detail::ModuleRef module, const std::filesystem::path& path,
                                   const ExportOptions& options);

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <unordered_set>
+#include <vector>
+
+#include "worker/model/parameter_registry.h"
+
+namespace ddplaunch {
+
+// The second half of a reduction with hybrid sharding. A reduce-scatter has summed each gradient
+// over the shard group. This sums the shards over the ranks that have copies of them, while
+// backward goes on. If no other rank has a copy, it does nothing.
+class CrossReplicaReducer {
+ public:
+  explicit CrossReplicaReducer(ParameterRegistry& registry) : registry_(registry) {}
+
+  // Call it before each backward.
+  void begin() { started_.clear(); }
+  // Collective. Takes over each parameter's .grad(), unless it has done so in this backward. An
+  // undefined gradient counts as zeros.
+  void start(const Tensors& parameters, bool in_bfloat16);
+  // Puts the sums into .grad().
+  void finish();
+
+ private:
+  struct InFlight {
+    Tensors parameters;
+    PendingReduction sums;
+  };
+
+  ParameterRegistry& registry_;
+  std::unordered_set<TensorId> started_;
+  std::vector<InFlight> in_flight_;
+};
+
+}  // namespace ddplaunch
