@@ -73,6 +73,7 @@ endfunction()
 
 # Tests that run inside a job.
 ddplaunch_add_trainer(on_every_rank
+  on_every_rank/across_nodes_test.cpp
   on_every_rank/batches_test.cpp
   on_every_rank/captured_test.cpp
   on_every_rank/checkpoints_test.cpp
@@ -139,7 +140,7 @@ run_on_ranks(Weights shm 1)
 run_on_ranks(FineTuning shm 1 3)
 run_on_ranks(FineTuning gloo 2)
 run_on_ranks(Modes shm 1)
-run_on_ranks(Modes "shm;gloo" 2 3 4)
+run_on_ranks(Modes "shm;gloo" 2 3)
 run_on_ranks(Sharded "shm;gloo" 3)
 run_on_ranks(Precision shm 1 3)
 run_on_ranks(Precision gloo 2)
@@ -151,7 +152,7 @@ foreach(suite Batches Captured Losses NonFinite OnDevice Recompute State)
   run_on_ranks(${suite} gloo 2)
 endforeach()
 run_on_ranks(StoredModel shm 1)
-run_on_ranks(RandomLoops shm 1 3 4)
+run_on_ranks(RandomLoops shm 1 3)
 run_on_ranks(RandomLoops gloo 2)
 
 run_on_ranks(Groups shm 1 8)
@@ -177,7 +178,7 @@ endfunction()
 run_on_meshes(TensorParallel shm 1x1x1 1x2x3 2x2x2)
 run_on_meshes(TensorParallel gloo 2x1x2)
 run_on_meshes(TensorParallel simulated 1x2x2)
-run_on_meshes(Modes shm 2x2x1)
+run_on_meshes(Modes shm 1x4x1 2x2x1)
 run_on_meshes(RandomLoops shm 2x3x1)
 set_property(TEST TensorParallel.shm.1x2x3 APPEND PROPERTY LABELS quick libtorch)
 
@@ -239,7 +240,7 @@ set_tests_properties(Gpu.a_missing_gpu_fails_if_it_is_required PROPERTIES LABELS
 if(DDPLAUNCH_WITH_CUDA)
   set(launcher $<TARGET_FILE:ddplaunch_launcher>)
   set(all_on_every_rank $<TARGET_FILE:on_every_rank> 
-    --gtest_filter=-Placement.*:Spread.*:FourDevices.*:Compiled*:TensorParallel*)
+    --gtest_filter=-Placement.*:Spread.*:FourDevices.*:Compiled*:TensorParallel*:AcrossNodes*)
   add_gpu_test(check 1 ${launcher} check --device cuda)
   foreach(ranks 1 2 3)
     add_gpu_test(on_every_rank.${ranks}_ranks ${ranks} ${launcher} --device cuda --nproc ${ranks}

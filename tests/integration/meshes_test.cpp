@@ -118,6 +118,14 @@ TEST(Meshes, NodesOfUnequalSizeGetTheRightValuesOverTwoLevels) {
   EXPECT_EQ(count_of(result.output, "slower Gloo"), 0);
 }
 
+TEST(Meshes, OneCopyOfTheGradientsCrossesTheNetwork) {
+  const auto result = on_nodes({2, 2}, [](int ranks) -> std::vector<std::string> {
+    return {"--nproc", std::to_string(ranks), built("tests/on_every_rank.so"), "--mesh=0,1",
+            "--gtest_filter=AcrossNodes*"};
+  });
+  expect_ending(result, 0, {"PASSED"});
+}
+
 TEST(Meshes, SizesThatDoNotFitAreRefused) {
   expect_refusal(launch(meshed(ResumableRun(), 3, {"tensor=2"})), 2,
                  {"tensor = 2, but the job has 3 ranks"});

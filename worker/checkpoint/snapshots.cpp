@@ -104,11 +104,7 @@ void Snapshots::take(bool can, const std::filesystem::path& directory, std::int6
   synchronize_stream(group_.device());  // This wait counts as the step's time, not the snapshot's.
   const auto start = Clock::now();
   // The previous snapshot must be safe on all nodes before the one before it is overwritten.
-  if (peers_->is_copying()) {
-    group_.await([&] { finish_copying(); });
-  } else {
-    finish_copying();
-  }
+  group_.await([&] { finish_copying(); });
   const bool is_main = group_.rank() == 0;
   const auto milliseconds = std::chrono::ceil<std::chrono::milliseconds>(since_save).count();
   const auto digest = static_cast<std::int64_t>(digest_of_path(directory));

@@ -34,17 +34,9 @@ void fill_from(const ReadAt& read, std::uint64_t offset, const Dtype& dtype, con
   }
 }
 
-}  // namespace
-
-StoredTensors open_safetensors(const std::filesystem::path& path) {
-  // Opened each time, as a checkpoint of many ranks has more files than a process may hold open.
-  const auto read = [path](std::uint64_t offset, std::span<char> into) {
-    DiskFile::open(path).read_at(offset, into);
-  };
-  return open_safetensors(read, DiskFile::open(path).size());
-}
-
-StoredTensors open_safetensors(const ReadAt& read, std::uint64_t size) {
+// `open` gives the function that reads the file, once for each tensor.
+StoredTensors open_header(const ReadAt& read, std::uint64_t size,
+                          const std::function<ReadAt()>& open) {
   const auto text_at = [&](std::uint64_t offset, std::size_t bytes) {
     std::string text(bytes, '\0');
     read(offset, text);
@@ -63,15 +55,34 @@ StoredTensors open_safetensors(const ReadAt& read, std::uint64_t size) {
       tensors[field.name] = {at::ScalarType::Undefined, std::move(field.shape), refuse};
       continue;
     }
-    const auto fill = [read, start = data_start + field.offset, dtype = field.dtype](
+    const auto fill = [open, start = data_start + field.offset, dtype = field.dtype](
                           std::int64_t first, const at::Tensor& host) {
       HostBuffer staging;
-      fill_from(read, start + dtype->bytes * first, *dtype, host, staging);
+      fill_from(open(), start + dtype->bytes * first, *dtype, host, staging);
     };
     tensors[field.name] = {field.dtype->type, std::move(field.shape), std::bind_front(fill, 0),
                            fill};
   }
   return tensors;
+}
+
+ReadAt reader_of(DiskFile file) {
+  return [shared = std::make_shared<DiskFile>(std::move(file))](
+             std::uint64_t offset, std::span<char> into) { shared->read_at(offset, into); };
+}
+
+}  // namespace
+
+// The file does not stay open, as a checkpoint of many ranks has more than a process may hold open.
+StoredTensors open_safetensors(const std::filesystem::path& path) {
+  DiskFile file = DiskFile::open(path);
+  const std::uint64_t size = file.size();
+  return open_header(reader_of(std::move(file)), size,
+                     [path] { return reader_of(DiskFile::open(path)); });
+}
+
+StoredTensors open_safetensors(const ReadAt& read, std::uint64_t size) {
+  return open_header(read, size, [read] { return read; });
 }
 
 std::optional<std::string> why_unsavable(const at::Tensor& tensor) {

@@ -8,6 +8,7 @@
 namespace ddplaunch {
 
 void CrossReplicaReducer::start(const Tensors& parameters, bool in_bfloat16) {
+  if (!shards_have_copies()) return;
   const auto copies_of = [&](const at::Tensor& parameter) {
     return registry_.layout_of_state(parameter).copies();
   };

@@ -12,7 +12,10 @@ namespace ddplaunch {
 // backward goes on. If no other rank has a copy, it does nothing.
 class CrossReplicaReducer {
  public:
-  explicit CrossReplicaReducer(ParameterRegistry& registry) : registry_(registry) {}
+  CrossReplicaReducer(const DeviceMesh& mesh, ParameterRegistry& registry)
+      : mesh_(mesh), registry_(registry) {}
+
+  bool shards_have_copies() const { return mesh_.shard().size() < mesh_.world().size(); }
 
   // Call it before each backward.
   void begin() { started_.clear(); }
@@ -28,6 +31,7 @@ class CrossReplicaReducer {
     PendingReduction sums;
   };
 
+  const DeviceMesh& mesh_;
   ParameterRegistry& registry_;
   std::unordered_set<TensorId> started_;
   std::vector<InFlight> in_flight_;

@@ -76,7 +76,7 @@ class ReduceScatterNode final : public FsdpNode {
     Tensors sent;
     std::vector<std::pair<std::size_t, double>> receivers;
     Tensors complete;  // The shards to which this step adds nothing more.
-    const bool is_last = is_last_of_its_block();
+    const bool is_last = fsdp_.across_replicas().shards_have_copies() && is_last_of_its_block();
     bool in_bfloat16 = false;
     for (std::size_t index = 0; index < gradients.size(); ++index) {
       const at::Tensor& shard = block_->shards()[index];

@@ -1,6 +1,7 @@
 #include "worker/model/digest.h"
 
 #include "worker/comm/collectives.h"
+#include "worker/comm/tensor_groups.h"
 #include "worker/formats/frozen.h"
 
 namespace ddplaunch {
@@ -36,19 +37,20 @@ std::vector<std::uint64_t> sum_over_ranks(const ProcessGroup& group,
 
 std::vector<std::uint64_t> full_digests(const Tensors& parameters, std::vector<std::uint64_t> local,
                                         ParameterRegistry& registry) {
-  const ProcessGroup* group = nullptr;
-  std::vector<std::size_t> places;
-  std::vector<std::uint64_t> of_shards;
-  for (std::size_t index = 0; index < parameters.size(); ++index) {
-    const Layout layout = registry.layout_of(parameters[index]);
-    if (!layout.is_divided()) continue;
-    group = &layout.mesh->world();
-    places.push_back(index);
-    of_shards.push_back(layout.is_first_copy() ? local[index] : 0);
+  // Each replica adds up its own parts, as the copies of a part could differ.
+  for (const int axis : {DeviceMesh::kShard, DeviceMesh::kTensor}) {
+    const ProcessGroup* group = nullptr;
+    Indices places;
+    for (std::size_t index = 0; index < parameters.size(); ++index) {
+      const auto [mesh, partition, sharding] = registry.layout_of(parameters[index]);
+      if (axis == DeviceMesh::kShard ? sharding == nullptr : partition == nullptr) continue;
+      group = &mesh->at(axis);
+      places.push_back(index);
+    }
+    if (group == nullptr) continue;
+    const std::vector<std::uint64_t> sums = sum_over_ranks(*group, select(local, places));
+    for (std::size_t index = 0; index < sums.size(); ++index) local[places[index]] = sums[index];
   }
-  if (group == nullptr) return local;
-  const std::vector<std::uint64_t> sums = sum_over_ranks(*group, of_shards);
-  for (std::size_t index = 0; index < sums.size(); ++index) local[places[index]] = sums[index];
   return local;
 }
 

@@ -58,7 +58,7 @@ class DataParallel {
   ParameterRegistry& registry_;
   OnBackward on_backward_;
   BucketQueue queue_;
-  CrossReplicaReducer across_replicas_{registry_};
+  CrossReplicaReducer across_replicas_{world_.mesh(), registry_};
   std::deque<Replica> all_replicas_;
   std::vector<Replica*> replicas_;  // Those that have not been released.
   bool has_new_replica_ = false;

@@ -87,7 +87,8 @@ Tensors RandomStreams::fork() {
 
 void RandomStreams::end_fork(const Tensors& states) {
   const std::vector<at::Generator> generators = own_generators();
-  for (std::size_t index = 0; index < states.size(); ++index) {
+  // In reverse, as a device may use the host's generator.
+  for (std::size_t index = states.size(); index-- > 0;) {
     exchange_state(generators[index], states[index]);
   }
   if (digest_at_column_layer_ == kDigestAfterFork) digest_at_column_layer_ = digest_of_generator();

@@ -230,7 +230,7 @@ void StepGraph::capture(const Tensors& inputs, const StepFunction& function) {
     why_eager_ = "a graph needs NCCL, and one GPU for each rank";
     return;
   }
-  for (const at::Tensor& input : inputs) graph->inputs.push_back(at::empty_like(input));
+  for (const at::Tensor& input : inputs) graph->inputs.push_back(input.clone());
   auto recording =
       std::make_unique<Recording>(Recording::Kind::kCapture, device_, reference_->numbers().size());
   synchronize(device_);

@@ -89,6 +89,8 @@ void tune_process(const RankInfo& info, const Settings& settings, const Variable
   // LibTorch keeps NCCL from adding in the NVSwitch (NVLS), whose order varies, only if determinism
   // is on before NCCL connects.
   if (settings.deterministic) at::globalContext().setDeterministicAlgorithms(true, false);
+  // LibTorch warns that a send waits for its group's earlier calls, which Group::send promises.
+  setenv("TORCH_NCCL_SHOW_EAGER_INIT_P2P_SERIALIZATION_WARNING", "0", /*overwrite=*/0);
   if (!find_variable(environment, kThreadsVariable)) {
     at::set_num_threads(threads_per_rank(usable_cores(), info.local_world_size));
   }

@@ -72,7 +72,7 @@ TEST_P(Modes, TheOptimizersStateIsOneRanksShare) {
                                  moments.exp_avg_sq().storage().nbytes());
   }
   const double whole = 2 * 8 * (5 * 101 + 101 + 101 + 1);
-  EXPECT_NEAR(bytes * ctx().world_size() / whole, 1, 0.05);
+  EXPECT_NEAR(bytes * shard_ranks() / whole, 1, 0.05);
 }
 
 TEST_P(Modes, GroupsAndASchedule) {

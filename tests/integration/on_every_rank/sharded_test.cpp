@@ -1,9 +1,7 @@
 // What is particular to Sharded: the blocks that it can hold, and those that it refuses.
 
-#include <linux/tcp.h>
-#include <netinet/in.h>
-
 #include "tests/integration/on_every_rank/mode_twins.h"
+#include "tests/integration/on_every_rank/tcp_bytes.h"
 #include "tests/support/error_from.h"
 
 namespace {
@@ -23,18 +21,6 @@ TEST(Sharded, KeepsAShardOfRankZerosWeights) {
   EXPECT_EQ(block->weight.storage().nbytes(), 0);
   sharded(torch::ones({2, 5}));
   EXPECT_EQ(block->weight.storage().nbytes(), 0);
-}
-
-std::int64_t bytes_received_over_tcp() {
-  std::int64_t total = 0;
-  for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd")) {
-    tcp_info info{};
-    socklen_t size = sizeof info;
-    if (getsockopt(std::stoi(entry.path().filename()), IPPROTO_TCP, TCP_INFO, &info, &size) == 0) {
-      total += static_cast<std::int64_t>(info.tcpi_bytes_received);
-    }
-  }
-  return total;
 }
 
 TEST(Sharded, ARankReceivesOnlyItsShard) {

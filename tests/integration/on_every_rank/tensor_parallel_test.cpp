@@ -1,5 +1,7 @@
 // Tensor-parallel layers beside one process, on whichever mesh the job has.
 
+#include <fstream>
+
 #include "tests/integration/on_every_rank/mode_twins.h"
 #include "tests/integration/on_every_rank/shared_dir.h"
 #include "tests/integration/parallel_net.h"
@@ -103,7 +105,16 @@ TEST_P(TensorParallelIn, SoItDoesWithRecomputationAndAStaticGraph) {
   twins.expect_same_weights();
 }
 
-// Each checkpoint has the other's mode, the ordinary layers, or frozen weights that it leaves out.
+TEST_P(TensorParallelIn, ExportsTheFileThatOneProcessWrites) {
+  const SharedDir dir;
+  const ParallelTwins twins(GetParam());
+  const auto exported = [&](const auto& net, const char* name) {
+    ddplaunch::export_weights(net, dir.path() / name);
+    return (std::ostringstream() << std::ifstream(dir.path() / name).rdbuf()).str();
+  };
+  EXPECT_TRUE(exported(twins.net, "net.safetensors") == exported(twins.alone, "one.safetensors"));
+}
+
 TEST_P(TensorParallelIn, ACheckpointGoesOnWithOtherLayers) {
   const SharedDir dir;
   ParallelTwins first(GetParam());
@@ -156,8 +167,11 @@ TEST(TensorParallel, AFrozenBaseHasOneDigestInEveryLayout) {
   for (const bool is_parallel : {false, true}) {
     const auto net = frozen_net({.is_parallel = is_parallel});
     EXPECT_TRUE(open(net, true).restore());
-    net->named_parameters()["blocks.1.down.weight"][2][0].add_(1);
+    const auto on_last_rank = net->named_parameters()["blocks.1.down.weight"].slice(
+        0, 0, ctx().rank() + 1 == ctx().world_size() ? 1 : 0);
+    on_last_rank.neg_();
     EXPECT_THAT(error_from([&] { open(net, true).restore(); }), HasSubstr("down.weight' has the"));
+    on_last_rank.neg_();  // Or the next test's drift check finds it.
   }
 }
 
