@@ -40,6 +40,8 @@ RANK_SUITES = (
     "Sharded",
     "Modes",
 )
+# These have tests with a global batch of three samples, and a batch needs one for each rank.
+MOST_RANKS = {"Checkpoints": 3, "Streams": 3}
 
 
 def numbers_after(label: str, output: str) -> list[float]:
@@ -152,9 +154,8 @@ def place_on_gpus(target: Target, flags: list[str], scenario: str, jobs: Jobs) -
 def rank_suites(target: Target, ranks: int) -> list[Suite]:
     # Ranks that share a GPU wait for each other's time slices in every collective.
     seconds = 120 if ranks > 1 else 60
-    return [
-        Suite(name, seconds, partial(on_every_rank, target, name, ranks)) for name in RANK_SUITES
-    ]
+    used = {name: min(ranks, MOST_RANKS.get(name, ranks)) for name in RANK_SUITES}
+    return [Suite(name, seconds, partial(on_every_rank, target, name, used[name])) for name in used]
 
 
 def mesh_suites(target: Target, ranks: int) -> list[Suite]:

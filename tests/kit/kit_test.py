@@ -13,7 +13,7 @@ from unittest import mock
 TESTS = Path(__file__).parents[1]
 sys.path.append(str(TESTS / "bench"))
 
-from correctness import RANK_SUITES, stage_one, stage_two  # noqa: E402
+from correctness import MOST_RANKS, RANK_SUITES, stage_one, stage_two  # noqa: E402
 from jobs import Jobs, Suite  # noqa: E402
 from machine import CannotStartError, Machine, require_fit  # noqa: E402
 from report import Report  # noqa: E402
@@ -96,7 +96,8 @@ class Kit(unittest.TestCase):
         on_eight = first_commands(stage_two(eight), self.folder)
         on_one = first_commands(stage_two(one), self.folder)
         for name in (*RANK_SUITES, "resume.sharded", "example.char_gpt"):
-            self.assertRegex(on_eight[name], "^kit/bin/ddplaunch --device cuda .* --nproc 8 ")
+            ranks = MOST_RANKS.get(name, 8)
+            self.assertRegex(on_eight[name], f"^kit/bin/ddplaunch --device cuda .*nproc {ranks} ")
             self.assertIn("share_one_gpu.sh 2 kit/bin/ddplaunch --device cuda", on_one[name])
         timed = [suite for suite in SpeedStage(eight).suites() if "losses" not in suite.name]
         for command in first_commands(timed, self.folder).values():
@@ -115,8 +116,8 @@ class Kit(unittest.TestCase):
         names = {n for f in files for n in re.findall(r"^TEST\w*\((\w+)", f.read_text(), re.M)}
         only_simulated = {"Placement", "FourDevices", "Spread"}
         self.assertEqual(
-            {name for name in names if not name.startswith((*RANK_SUITES, "Compiled"))},
-            only_simulated,
+            {n for n in names if not n.startswith((*RANK_SUITES, "Compiled", "TensorParallel"))},
+            {*only_simulated, "AcrossNodes"},
         )
 
 

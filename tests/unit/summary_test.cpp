@@ -67,5 +67,22 @@ TEST(Summary, CallsAreComparedOnlyWithinAGroup) {
   EXPECT_EQ(find_behind(ranks, {.calls = 20, .group = proto::group_id(1, 0)}), std::nullopt);
 }
 
+TEST(Summary, ADeadlockNamesOnlyTheRanksOfItsCircle) {
+  const auto in_pair = [](int own, int other) -> proto::Progress {
+    return {.calls = 1,
+            .waiting = true,
+            .group = proto::group_id(own, 1),
+            .reached_in_other_groups = {{0, 3}, {proto::group_id(other, 1), 0}}};
+  };
+  const Hang hang = find_stuck_ranks({{0, {.calls = 4, .waiting = true}},
+                                      {1, in_pair(1, 2)},
+                                      {2, in_pair(2, 3)},
+                                      {3, in_pair(3, 1)}});
+  EXPECT_TRUE(hang.is_deadlock);
+  EXPECT_THAT(hang.stuck_ranks, testing::ElementsAre(testing::Field(&RankState::rank, 1),
+                                                     testing::Field(&RankState::rank, 3),
+                                                     testing::Field(&RankState::rank, 2)));
+}
+
 }  // namespace
 }  // namespace ddplaunch
