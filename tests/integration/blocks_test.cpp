@@ -20,7 +20,8 @@ TEST(Blocks, EachMistakeStopsTheJobWithItsCause) {
       {"shape", {"sharded block 1 differs between ranks", "(Float [4, 3])"}},
       {"no_replica", {"of sharded block", "is in no replica"}},
       {"rate", {"root cause: rank 2", "parameter '0.weight'", "at the same rate"}},
-      {"lone_export", {"export_weights, which with Sharded blocks every rank calls"}},
+      {"lone_export",
+       {"export_weights, which with Sharded blocks or parallel layers every rank calls"}},
       {"order", {"out of step", "sharded block 0's all_gather", "sharded block 1's all_gather"}},
       {"penalty", {"the loss uses parameter '0.weight'", "weight_decay"}},
       {"no_graph", {"also where the weight is 0"}}};

@@ -32,7 +32,7 @@ boost::property_tree::ptree junit_suite(const std::string& file) {
 TEST(Check, PassesOnCpusWithNoFlagsAndNoTrainer) {
   const auto result = check_cpus({});
   EXPECT_EQ(result.code, 0);
-  EXPECT_EQ(count_of(result.output, "passed "), 9) << result.output;
+  EXPECT_EQ(count_of(result.output, "passed "), 11) << result.output;
   for (const char* part :
        {"LibTorch 2.", "2 ranks over shm", "rank 1 ", "all-reduce of 25.0 MiB"}) {
     EXPECT_THAT(result.output, HasSubstr(part));
@@ -50,7 +50,7 @@ TEST(Check, WritesJsonAndJunit) {
     EXPECT_EQ(std::ssize(report.at("ranks").as_array()), ranks);
     EXPECT_EQ(report.at_pointer("/ranks/0/backend"), backend);
     EXPECT_GT(report.at_pointer("/all_reduce/1/bytes_per_second").as_double(), 0);
-    EXPECT_EQ(junit_suite(file).count("testcase"), 9U);
+    EXPECT_EQ(junit_suite(file).count("testcase"), 11U);
     EXPECT_EQ(junit_suite(file).get<int>("<xmlattr>.failures"), 0);
   }
 }
@@ -66,7 +66,7 @@ TEST(Check, TheCiTemplatesCommandWritesTheFileThatItCollects) {
                           {{"DEVICE", "cpu"}, {"PATH", built("bin")}})
                           .finish();
   EXPECT_EQ(result.code, 0) << result.output;
-  EXPECT_EQ(junit_suite(dir.path() / rest_of_line("junit: ")).count("testcase"), 9U);
+  EXPECT_EQ(junit_suite(dir.path() / rest_of_line("junit: ")).count("testcase"), 11U);
 }
 
 TEST(Check, ReportsARefusalToo) {

@@ -93,7 +93,7 @@ TEST(CharGpt, LearnsATextAndWritesIt) {
 
 TEST(CharGpt, LearnsTheSameInEachMode) {
   const double whole = last("loss", train_gpt(verses("\n")).output);
-  for (const char* flag : {"--split", "--shard", "--graph", "--tensor=2", "--bfloat16"}) {
+  for (const char* flag : {"--split", "--shard", "--graph", "--tensor=3", "--bfloat16"}) {
     const auto result = train_gpt(verses("\n"), {flag});
     EXPECT_EQ(result.code, 0) << result.output;
     EXPECT_NEAR(last("loss", result.output), whole,

@@ -41,7 +41,7 @@ TEST(SeveralNodes, GetTheirRanksOnArrivalAndTrainAsOneNodeWould) {
   const ResumableRun spread;
   alone.launch(3, {}, {"--backend", "gloo"});
   const std::vector<std::string> flags{
-      "--nnodes=2", "--rdzv-backend=c10d", "--node-rank=0",
+      "--nnodes=2", "--rdzv-backend=c10d", "--node-rank=0", "--backend=gloo",
       fmt::format("--rdzv-endpoint=127.0.0.1:{}", ddplaunch::listen_on_loopback(0).port)};
   Job first(ddplaunch_with(spread.arguments(2, {}, flags)));
   Job second(ddplaunch_with(spread.arguments(1, {}, flags)));

@@ -74,7 +74,7 @@ def public_names(header: str) -> set[str]:
         r"(?m)^.*\b(Runtime|BatchStream|StepController|DataParallel|ProcessGroup)\b.*",
         r"detail::(?=LossWeight)",
         r"(?ms)(?<=\) \{\n)  detail::RunAgain.*?^\}",  # The body of recompute.
-        r"(?m)^.*\b(CompiledModel|CurrentSlices|StepGraph)\b.*",
+        r"(?m)^.*\b(CompiledModel|CurrentSlices|RandomStreams|StepGraph)\b.*",
         r"(?m)^.*= (delete|default);",
     ):
         header = re.sub(hidden, "", header)

@@ -338,10 +338,8 @@ void DataParallel::Backward::act_on(const Handshake::Result& result, bool has_sa
   if (has_samples && !result.have_same_nodes) {
     throw Error(
         "the ranks' losses come through different calls of Sharded or SyncBatchNorm modules, of "
-        "parallel "
-        "layers or of collectives with gradients, whose backward needs every rank. Compute the "
-        "loss through the "
-        "same ones on all ranks, also where the weight is 0.");
+        "parallel layers or of collectives with gradients, whose backward needs every rank. "
+        "Compute the loss through the same ones on all ranks, also where the weight is 0.");
   }
   if (!result.has_found_non_finite) return;
   parallel_.was_interrupted_ = false;  // All ranks throw together, and no collective is running.
