@@ -40,8 +40,18 @@ RANK_SUITES = (
     "Sharded",
     "Modes",
 )
-# These have tests with a global batch of three samples, and a batch needs one for each rank.
-MOST_RANKS = {"Checkpoints": 3, "Streams": 3}
+# Their batches and layers are too small to give each of many ranks a part.
+FOR_THREE_RANKS = {
+    "Batches",
+    "Checkpoints",
+    "Loader",
+    "Modes",
+    "OnDevice",
+    "Precision",
+    "Sampling",
+    "Scatter",
+    "Streams",
+}
 
 
 def numbers_after(label: str, output: str) -> list[float]:
@@ -154,7 +164,7 @@ def place_on_gpus(target: Target, flags: list[str], scenario: str, jobs: Jobs) -
 def rank_suites(target: Target, ranks: int) -> list[Suite]:
     # Ranks that share a GPU wait for each other's time slices in every collective.
     seconds = 120 if ranks > 1 else 60
-    used = {name: min(ranks, MOST_RANKS.get(name, ranks)) for name in RANK_SUITES}
+    used = {name: min(ranks, 3) if name in FOR_THREE_RANKS else ranks for name in RANK_SUITES}
     return [Suite(name, seconds, partial(on_every_rank, target, name, used[name])) for name in used]
 
 

@@ -13,7 +13,7 @@ from unittest import mock
 TESTS = Path(__file__).parents[1]
 sys.path.append(str(TESTS / "bench"))
 
-from correctness import MOST_RANKS, RANK_SUITES, stage_one, stage_two  # noqa: E402
+from correctness import FOR_THREE_RANKS, RANK_SUITES, stage_one, stage_two  # noqa: E402
 from jobs import Jobs, Suite  # noqa: E402
 from machine import CannotStartError, Machine, require_fit  # noqa: E402
 from report import Report  # noqa: E402
@@ -96,7 +96,7 @@ class Kit(unittest.TestCase):
         on_eight = first_commands(stage_two(eight), self.folder)
         on_one = first_commands(stage_two(one), self.folder)
         for name in (*RANK_SUITES, "resume.sharded", "example.char_gpt"):
-            ranks = MOST_RANKS.get(name, 8)
+            ranks = 3 if name in FOR_THREE_RANKS else 8
             self.assertRegex(on_eight[name], f"^kit/bin/ddplaunch --device cuda .*nproc {ranks} ")
             self.assertIn("share_one_gpu.sh 2 kit/bin/ddplaunch --device cuda", on_one[name])
         timed = [suite for suite in SpeedStage(eight).suites() if "losses" not in suite.name]
