@@ -135,10 +135,12 @@ TEST_P(FineTuning, ResumesToTheSameBitsAndInAnotherModeWithTheOptionOff) {
 TEST_P(FineTuning, AWrongBaseIsRefusedByNameAndChangesNothing) {
   FineTuningRun(other_mode(), dir_).save();
   FineTuningRun next(GetParam(), dir_);
-  // If it is sharded, only the last rank has the two values that trade places.
+  // If it is sharded, only the last shard has the two values that trade places.
   const Tensor values = next["1.up.weight"].view(-1).slice(0, -2);
   const auto swap_two_values = [&] {
-    if (!shards(GetParam()) || ctx().rank() + 1 == ctx().world_size()) values.copy_(values.flip(0));
+    if (!shards(GetParam()) || (ctx().rank() + 1) % shard_ranks() == 0) {
+      values.copy_(values.flip(0));
+    }
   };
   swap_two_values();
   const auto before = next.weights();
