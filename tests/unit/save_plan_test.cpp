@@ -27,8 +27,9 @@ TEST(SavePlan, EachTensorOrShardIsWrittenOnceAndItsCopiesWriteAboutAsMuch) {
     const int ranks = 1 + static_cast<int>(random() % 9);
     std::vector<SaveItem> items(random() % 40);
     const auto kind = trial % 2 == 0 ? SaveItem::Kind::kReplicated : SaveItem::Kind::kShard;
-    for (SaveItem& item : items)
+    for (SaveItem& item : items) {
       item = {.kind = kind, .bytes = random() % kLargest, .copies = ranks};
+    }
     std::vector<int> writers(items.size());
     std::vector<std::size_t> loads;
     for (int rank = 0; rank < ranks; ++rank) {

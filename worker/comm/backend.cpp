@@ -207,17 +207,18 @@ PendingAllGather Backend::start_all_gather(const std::string& call, const Tensor
 
 // In these three, the result holds the input until the transport has read it.
 PendingTensor Backend::start_sum_of_rows(const std::string& /*call*/, const at::Tensor& table) {
-  const at::Tensor sums = at::empty({table.size(1)}, table.options());
+  at::Tensor sums = at::empty({table.size(1)}, table.options());
   auto work = reduce_scatter_flat(*group_, real_values(sums).view(-1), real_values(table).view(-1));
-  return [work = std::move(work), table, sums]() -> at::Tensor {
+  return [work = std::move(work), table, sums = std::move(sums)]() -> at::Tensor {
     work->wait();
     return sums;
   };
 }
 
 PendingTensor Backend::start_gather_of_rows(const std::string& /*call*/, const at::Tensor& row) {
-  const at::Tensor table = at::empty({size(), row.numel()}, row.options());
-  return [work = all_gather_flat(*group_, table.view(-1), row), row, table]() -> at::Tensor {
+  at::Tensor table = at::empty({size(), row.numel()}, row.options());
+  auto work = all_gather_flat(*group_, table.view(-1), row);
+  return [work = std::move(work), row, table = std::move(table)]() -> at::Tensor {
     work->wait();
     return table;
   };

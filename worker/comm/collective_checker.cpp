@@ -54,8 +54,9 @@ void CollectiveChecker::require_none_is_in_another_group(std::string_view call,
     if (other == group_) continue;
     const auto own_calls = table_.calls_in(own_slot_, other);
     const std::uint64_t their_calls = table_.calls_in(slot, other).value_or(0);
-    if (!own_calls || their_calls <= *own_calls || table_.calls_in(slot, group_) >= number)
+    if (!own_calls || their_calls <= *own_calls || table_.calls_in(slot, group_) >= number) {
       continue;
+    }
     const int own = rank_of_slot_0_ + own_slot_;
     const int theirs = rank_of_slot_0_ + slot;
     const std::string their_call =

@@ -139,6 +139,7 @@ void Partition::put_into(const at::Tensor& full, const at::Tensor& values) const
 std::int64_t Partition::values_before(std::int64_t in_full) const {
   const std::int64_t inner = inner_values(*this);
   const std::int64_t row = full_length(*this) * inner;
+  if (row == 0) return 0;
   std::int64_t count = in_full / row * own_length(*this) * inner;
   for (const auto [start, length] : ranges) {
     count += std::clamp<std::int64_t>(in_full % row - start * inner, 0, length * inner);
@@ -150,6 +151,7 @@ void Partition::for_each_run(std::int64_t first, std::int64_t count,
                              const std::function<void(const Run&)>& visit) const {
   const std::int64_t inner = inner_values(*this);
   const std::int64_t own_row = own_length(*this) * inner;
+  if (own_row == 0) return;
   const std::int64_t end = first + count;
   for (std::int64_t row = first / own_row; row * own_row < end; ++row) {
     std::int64_t place = row * own_row;

@@ -82,8 +82,9 @@ void join_all_partitions(StoredTensors& tensors) {
 
 std::string key_of_partition(const std::string& key, const Partition& partition) {
   std::vector<std::int64_t> numbers;
-  for (const auto [start, length] : partition.ranges)
+  for (const auto [start, length] : partition.ranges) {
     numbers.insert(numbers.end(), {start, length});
+  }
   return fmt::format("{}{}/{}/{}/{}", kPartitionPrefix, fmt::join(partition.full_shape, "x"),
                      partition.dim, fmt::join(numbers, "x"), key);
 }

@@ -33,7 +33,7 @@ const ProcessGroup* Layout::copies() const {
 }
 
 StoredTensor Layout::own_part_of(const StoredTensor& full) const {
-  StoredTensor own = partition != nullptr ? partition_of(full, partition->own()) : full;
+  const StoredTensor own = partition != nullptr ? partition_of(full, partition->own()) : full;
   return sharding != nullptr ? own.part(sharding->range.first, sharding->range.count) : own;
 }
 

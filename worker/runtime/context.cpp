@@ -99,6 +99,7 @@ void Context::seed(std::uint64_t seed) { runtime().random.seed(seed); }
 at::Generator Context::shared_generator() const { return runtime().random.shared_generator(); }
 
 ForkedRng::ForkedRng(RandomStreams& random) : random_(&random), states_(random.fork()) {}
+// NOLINTNEXTLINE(bugprone-exception-escape): the constructor has found the same generators.
 ForkedRng::~ForkedRng() { random_->end_fork(states_); }
 ForkedRng Context::fork_rng() { return ForkedRng(runtime().random); }
 

@@ -76,7 +76,7 @@ void detail::ParallelLayerState::keep_own_partition(const at::Tensor& tensor, st
 
 void detail::ParallelLayerState::divide(const Tensors& tensors, std::int64_t dim,
                                         const ParallelLinearOptions& options) {
-  ParameterRegistry& registry = runtime.registry;
+  const ParameterRegistry& registry = runtime.registry;
   const at::Tensor& weight = tensors[0];
   if (guard_of(weight) != nullptr || registry.place_of(weight)) {
     throw Error("{} is sharded or replicated already. Make the parallel layer before that.", title);
@@ -139,8 +139,9 @@ RowParallelLinearImpl::RowParallelLinearImpl(Context& ctx, const torch::nn::Line
     : ParallelLayer(ctx, "RowParallelLinear", *layer) {
   state_->divide({weight}, 1, options);
   // The layer may be used before ctx.replicate, or without it.
-  if (state_->group != nullptr && bias.defined())
+  if (state_->group != nullptr && bias.defined()) {
     broadcast_from_main(state_->runtime.group, {bias});
+  }
 }
 
 at::Tensor RowParallelLinearImpl::forward(const at::Tensor& input) {

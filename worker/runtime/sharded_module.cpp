@@ -29,7 +29,7 @@ void mirror(const torch::nn::Module& block, const FsdpBlock& weights, torch::nn:
 at::Tensor gather_to_host(const Layout& layout, const at::Tensor& own) {
   layout.mesh->world().checker().begin(
       "torch::save of a divided module, which every rank must call, as for export_weights");
-  at::Tensor full = at::empty(layout.full_shape(own), own.dtype());
+  const at::Tensor full = at::empty(layout.full_shape(own), own.dtype());
   layout.gather(own, full, "torch::save");
   return full.requires_grad_(own.requires_grad());
 }

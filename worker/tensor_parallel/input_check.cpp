@@ -33,7 +33,8 @@ double tolerance_for(const at::Tensor& tensor) {
 
 void InputCheck::run(const ProcessGroup& group, const at::Tensor& tensor, std::string_view what) {
   if (Recomputation::is_rerunning() || is_capturing()) return;
-  if (++calls_ != 1 && calls_ != 10 && calls_ % 100 != 0) return;
+  ++calls_;
+  if (calls_ != 1 && calls_ != 10 && calls_ % 100 != 0) return;
   const Recomputation::Pause not_the_functions_work;
   const Recording::Untraced nor_the_steps;
   const Tensors samples = all_gather(group, sample_of(tensor));

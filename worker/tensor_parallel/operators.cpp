@@ -49,8 +49,9 @@ at::Tensor cross_entropy_of_parts(const ProcessGroup& group, const at::Tensor& l
                     .squeeze(1)
                     .masked_fill(is_elsewhere, 0)};
   const double smoothing = options.label_smoothing();
-  if (smoothing > 0)
+  if (smoothing > 0) {
     terms.push_back((scores * class_weights.narrow(0, own.start, own.length)).sum(1));
+  }
   const Tensors sums = sum_over_tensor_group(group, at::stack(terms)).unbind();
 
   const at::Tensor log_total = sums[0].log() + largest;

@@ -11,8 +11,9 @@ INSTANTIATE_TEST_SUITE_P(, AcrossNodes, every_mode(), name_of_mode);
 TEST_P(AcrossNodes, EachNodeGetsOneCopyOfTheGradientsInAStep) {
   constexpr std::int64_t kWidth = 512;
   torch::nn::Sequential net;
-  for (int block = 0; block < 2; ++block)
+  for (int block = 0; block < 2; ++block) {
     add_block(net, GetParam(), torch::nn::Linear(kWidth, kWidth));
+  }
   ctx().replicate(net, {.split = split_for(GetParam())});
   ddplaunch::SGD optimizer(net->parameters(), 0.1);
   ctx().barrier();

@@ -70,7 +70,7 @@ TEST_F(Groups, ReduceScatterGivesEachRankItsRows) {
 
 TEST_F(Groups, AllToAllTakesAnyShapes) {
   const auto message = [](int from, int to) {
-    return values_of(10 * from + to, (from + 2 * to) % 3 * 20'001).to(torch::kBFloat16).t();
+    return values_of(10 * from + to, (from + 2 * to) % 3 * 20'001L).to(torch::kBFloat16).t();
   };
   std::vector<torch::Tensor> sent;
   for (const int rank : members()) sent.push_back(message(ctx().rank(), rank));

@@ -45,7 +45,8 @@ SCENARIO(tensor_parallel_mistake) {
   ctx.replicate(net);
   ddplaunch::SGD optimizer(net->parameters(), 0.1);
 
-  const std::int64_t token = mistake == "own_batch" ? ctx.rank() : mistake == "no_token" ? 7 : 1;
+  std::int64_t token = mistake == "own_batch" ? ctx.rank() : 1;
+  if (mistake == "no_token") token = 7;
   auto hidden = column(table(torch::full({3}, token, torch::kLong)));
   if (mistake == "hook") hidden.retain_grad();
   if (mistake == "dropout") hidden = torch::dropout(hidden, 0.5, true);
