@@ -2,14 +2,10 @@
 
 import statistics
 import subprocess
-import sys
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 from contenders import (
-    TUNED_MALLOC,
     Contenders,
     Result,
     alternate,
@@ -19,46 +15,28 @@ from contenders import (
     require_same_losses,
 )
 from goals import verdict
-from nodes import Command, run_on_both, two_hosts
+from nodes import TwoNodes, two_hosts
 
 MESH_WORKLOADS = ("wide", "transformer")
 LINK = "root tbf rate 1gbit burst 256kb latency 100ms"
 Run = Callable[[], Result]
 
 
-@dataclass(frozen=True)
-class TwoByTwo:
-    """Two nodes of two ranks."""
+def bytes_so_far(job: TwoNodes) -> int:
+    """In both directions, with the packets' headers."""
+    table = subprocess.check_output([*job.hosts[0], "cat", "/proc/net/dev"], text=True)
+    counts = table.split("eth0:")[1].split()
+    return int(counts[0]) + int(counts[8])
 
-    build_dir: Path
-    hosts: list[Command]
 
-    def ours(self, *arguments: str, backend: str = "auto") -> Result:
-        launcher = [str(self.build_dir / "bin/ddplaunch"), "--device=cpu", f"--backend={backend}"]
-        program = [str(self.build_dir / "tests/workloads.so"), *arguments]
-        return run_on_both(self.hosts, launcher, program, 2, {})
-
-    def peer(self, name: str, mode: str) -> Result:
-        torchrun = [sys.executable, "-m", "torch.distributed.run"]
-        program = [str(Path(__file__).with_name("peer_ddp.py")), name, f"--mode={mode}"]
-        return run_on_both(
-            self.hosts, torchrun, program, 2, {} if mode == "default" else TUNED_MALLOC
-        )
-
-    def bytes_so_far(self) -> int:
-        """In both directions, with the packets' headers."""
-        table = subprocess.check_output([*self.hosts[0], "cat", "/proc/net/dev"], text=True)
-        counts = table.split("eth0:")[1].split()
-        return int(counts[0]) + int(counts[8])
-
-    def megabytes_a_step(self, *arguments: str, backend: str = "auto") -> float:
-        """From two runs of different lengths, so that start-up does not count."""
-        used = []
-        for steps in (2, 6):
-            before = self.bytes_so_far()
-            self.ours(*arguments, f"--steps={steps}", backend=backend)
-            used.append(self.bytes_so_far() - before)
-        return (used[1] - used[0]) / 4 / 1e6
+def megabytes_a_step(job: TwoNodes, *arguments: str, backend: str = "auto") -> float:
+    """From two runs of different lengths, so that start-up does not count."""
+    used = []
+    for steps in (2, 6):
+        before = bytes_so_far(job)
+        job.ours(*arguments, f"--steps={steps}", backend=backend)
+        used.append(bytes_so_far(job) - before)
+    return (used[1] - used[0]) / 4 / 1e6
 
 
 def compare(name: str, case: str, goal: float, runs: dict[str, Run], rounds: int) -> None:
@@ -75,7 +53,7 @@ def compare(name: str, case: str, goal: float, runs: dict[str, Run], rounds: int
     print_row(case, name, *figures, verdict(f"{goal}x", ratio >= goal))
 
 
-def measure_bytes(job: TwoByTwo) -> None:
+def measure_bytes(job: TwoNodes) -> None:
     print_head(
         "MB between the nodes in a step", "Hybrid", "Fully sharded", "Over Gloo alone", "Goal"
     )
@@ -84,8 +62,8 @@ def measure_bytes(job: TwoByTwo) -> None:
         ("gpt2, Sharded, two micro-batches", ("gpt2", "--mode=sharded", "--float32")),
         ("transformer, split state", ("transformer", "--mode=split")),
     ):
-        hybrid = job.megabytes_a_step(*arguments, "--hybrid")
-        full = [job.megabytes_a_step(*arguments, backend=backend) for backend in ("auto", "gloo")]
+        hybrid = megabytes_a_step(job, *arguments, "--hybrid")
+        full = [megabytes_a_step(job, *arguments, backend=backend) for backend in ("auto", "gloo")]
         cells = (f"{value:.1f} ({hybrid / value:.2f})" for value in full)
         print_row(title, f"{hybrid:.1f}", *cells, verdict("half", hybrid <= full[0] / 2))
 
@@ -95,12 +73,11 @@ def measure_meshes(contenders: Contenders, rounds: int) -> None:
     with two_hosts() as hosts:
         for host in hosts:
             subprocess.run([*host, "tc", "qdisc", "add", "dev", "eth0", *LINK.split()], check=True)
-        job = TwoByTwo(contenders.build_dir, hosts)
+        job = TwoNodes(contenders.build_dir, hosts, 2)
         measure_bytes(job)
         print_head("Case", "Workload", "ddplaunch, ms", "Peer, ms", "Lead", "Losses' gap", "Goal")
         for name in MESH_WORKLOADS:
-            peers = {mode: partial(job.peer, name, mode) for mode in ("default", "tuned")}
-            compare(name, "Whole replicas", 1.4, {"ours": partial(job.ours, name), **peers}, rounds)
+            compare(name, "Whole replicas", 1.4, job.against_ddp(name), rounds)
             hybrid = partial(job.ours, name, "--mode=sharded", "--hybrid")
             hsdp = partial(job.peer, name, "hsdp")
             compare(name, "Hybrid sharding", 1.3, {"ours": hybrid, "hsdp": hsdp}, rounds)

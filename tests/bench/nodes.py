@@ -7,8 +7,9 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -75,10 +76,31 @@ def run_on_both(
     return Result.read(done.stdout, wall_seconds=0)
 
 
+@dataclass(frozen=True)
+class TwoNodes:
+    """Runs a workload on the hosts of two_hosts(), with `ranks` on each."""
+
+    build_dir: Path
+    hosts: list[Command]
+    ranks: int
+
+    def ours(self, *arguments: str, backend: str = "auto") -> Result:
+        launcher = [str(self.build_dir / "bin/ddplaunch"), "--device=cpu", f"--backend={backend}"]
+        program = [str(self.build_dir / "tests/workloads.so"), *arguments]
+        return run_on_both(self.hosts, launcher, program, self.ranks, {})
+
+    def peer(self, name: str, mode: str) -> Result:
+        torchrun = [sys.executable, "-m", "torch.distributed.run"]
+        program = [str(Path(__file__).with_name("peer_ddp.py")), name, f"--mode={mode}"]
+        variables = {} if mode == "default" else TUNED_MALLOC
+        return run_on_both(self.hosts, torchrun, program, self.ranks, variables)
+
+    def against_ddp(self, name: str) -> dict[str, Callable[[], Result]]:
+        peers = {mode: partial(self.peer, name, mode) for mode in PEER_MODES}
+        return {"ours": partial(self.ours, name), **peers}
+
+
 def measure_steps(build_dir: Path, rounds: int) -> None:
-    ours = [str(build_dir / "bin/ddplaunch"), "--device=cpu"]
-    torchrun = [sys.executable, "-m", "torch.distributed.run"]
-    script = str(Path(__file__).with_name("peer_ddp.py"))
     print()
     print_row(
         "Two nodes", "ddplaunch, ms", *(f"Peer {mode}" for mode in PEER_MODES), "Against the better"
@@ -86,16 +108,8 @@ def measure_steps(build_dir: Path, rounds: int) -> None:
     print("|---" * 5 + "|")
     with two_hosts() as hosts:
         for name in WORKLOADS:
-            runs = {
-                "ours": partial(
-                    run_on_both, hosts, ours, [str(build_dir / "tests/workloads.so"), name], 1, {}
-                ),
-                "default": partial(run_on_both, hosts, torchrun, [script, name], 1, {}),
-                "tuned": partial(
-                    run_on_both, hosts, torchrun, [script, name, "--mode=tuned"], 1, TUNED_MALLOC
-                ),
-            }
-            results = alternate(dict(runs), rounds)
+            runs = TwoNodes(build_dir, hosts, 1).against_ddp(name)
+            results = alternate(runs, rounds)
             require_same_losses(
                 results["ours"][0],
                 results["default"][0],

@@ -17,14 +17,14 @@ namespace {
 constexpr std::int64_t kVersionWhileFreed = std::numeric_limits<std::int32_t>::max();
 
 void require_shardable(const at::Tensor& weight, const std::string& name,
-                       ParameterRegistry& registry) {
+                       const ParameterRegistry& registry) {
   if (const ShardGuard* guard = guard_of(weight)) {
     throw Error(
         "{} is also {}, but a weight cannot be tied across sharded blocks. Put both of its users "
         "in one block, or leave both out of Sharded.",
         name, guard->name);
   }
-  if (const ShardSpec* sharding = registry.fsdp_sharding_of(weight)) {
+  if (const ShardSpec* sharding = registry.layout_of(weight).sharding) {
     throw Error("{} is sharded already, as {}. Do not put one Sharded inside another.", name,
                 sharding->name());
   }

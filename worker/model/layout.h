@@ -52,6 +52,10 @@ struct Layout {
   const ShardSpec* sharding = nullptr;
 
   bool is_divided() const { return partition != nullptr || sharding != nullptr; }
+  // For errors. The tensor must be divided.
+  const std::string& name() const {
+    return sharding != nullptr ? sharding->name() : partition->gradient_guard->name;
+  }
   at::IntArrayRef full_shape(const at::Tensor& own) const;
   // The ranks that hold the same values as this one. Null if no other does.
   const ProcessGroup* copies() const;

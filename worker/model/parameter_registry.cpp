@@ -70,11 +70,6 @@ ShardSpec* ParameterRegistry::sharding_of(const at::Tensor& tensor) {
   return sharding ? &*sharding : nullptr;
 }
 
-const ShardSpec* ParameterRegistry::fsdp_sharding_of(const at::Tensor& tensor) {
-  const ShardSpec* sharding = sharding_of(tensor);
-  return sharding != nullptr && sharding->is_fsdp ? sharding : nullptr;
-}
-
 void ParameterRegistry::add_partitioned(const at::Tensor& parameter, PartitionSpec partition) {
   record_for(parameter).partition = std::move(partition);
 }

@@ -48,9 +48,8 @@ class ParameterRegistry {
 
   ShardSpec& add_sharded(const at::Tensor& parameter, const ProcessGroup& group, bool is_fsdp,
                          at::IntArrayRef shape, const std::string& name);
-  // Both return null for any other tensor.
+  // Null for any other tensor.
   ShardSpec* sharding_of(const at::Tensor& tensor);
-  const ShardSpec* fsdp_sharding_of(const at::Tensor& tensor);
 
   void add_partitioned(const at::Tensor& parameter, PartitionSpec partition);
   // Of a parameter's values, and of its reduced gradient and optimizer state. They differ by ZeRO.

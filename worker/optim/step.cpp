@@ -166,15 +166,15 @@ std::vector<at::Tensor> parameters_of(const Optimizer& optimizer) {
 void warn_if_state_is_sharded(const Optimizer& optimizer) {
   static bool has_warned = false;
   for (const at::Tensor& parameter : parameters_of(optimizer)) {
-    const auto [mesh, partition, sharding] = ParameterRegistry::active().layout_of_state(parameter);
+    const Layout layout = ParameterRegistry::active().layout_of_state(parameter);
+    const auto [mesh, partition, sharding] = layout;
     const bool is_part =
         partition != nullptr || (sharding != nullptr && sharding->group.size() > 1);
     if (!is_part || std::exchange(has_warned, true)) continue;
     log_warning(fmt::format(
         "torch::save writes only rank {}'s shard of the optimizer's state for {}. To save all of "
         "it, track the optimizer with ctx.checkpoints.",
-        mesh->world().rank(),
-        sharding != nullptr ? sharding->name() : partition->gradient_guard->name));
+        mesh->world().rank(), layout.name()));
   }
 }
 

@@ -251,7 +251,7 @@ void DataParallel::Backward::describe_replicas() {
       states[place->replica].parameters[place->parameter].is_reached = true;
       replicated_leaves_.push_back(std::move(leaf));
     } else if (options_.only.empty()) {
-      if (const ShardSpec* sharding = parallel_.registry_.fsdp_sharding_of(leaf)) {
+      if (const ShardSpec* sharding = parallel_.registry_.layout_of(leaf).sharding) {
         throw Error("{} is in no replica. Pass the model that holds its block to ctx.replicate.",
                     sharding->name());
       }

@@ -40,8 +40,7 @@ void load_own_part(const Layout& layout, at::Tensor stored, const at::Tensor& ow
   const bool is_full = stored.sizes() == layout.full_shape(own);
   if (!is_full &&
       (partition != nullptr || stored.sizes() != at::IntArrayRef(sharding->range.count))) {
-    throw Error("{} is {} in the file. Build the module with the file's sizes.",
-                sharding != nullptr ? sharding->name() : partition->gradient_guard->name,
+    throw Error("{} is {} in the file. Build the module with the file's sizes.", layout.name(),
                 stored.sizes().vec());
   }
   stored = stored.detach();

@@ -230,6 +230,8 @@ void StepGraph::capture(const Tensors& inputs, const StepFunction& function) {
     why_eager_ = "a graph needs NCCL, and one GPU for each rank";
     return;
   }
+  // With their values, as a device may run the kernels that it captures, and an index must be
+  // valid.
   for (const at::Tensor& input : inputs) graph->inputs.push_back(input.clone());
   auto recording =
       std::make_unique<Recording>(Recording::Kind::kCapture, device_, reference_->numbers().size());
