@@ -22,9 +22,12 @@ JobResult use_subgroups_on_two_nodes(const std::string& mistake) {
 }
 
 TEST(Subgroups, MembersOfOneGroupMustMakeTheSameCalls) {
-  expect_refusal(use_subgroups("other_call", {"--backend", "gloo"}), 1,
-                 {"out of step", "rank 3 is in all_reduce (sum) of 20001 x Float in rank 3's sub",
-                  "rank 1 is in all_reduce (max) of 20001 x Float in rank 3's subgroup 1"});
+  for (const char* backend : {"shm", "gloo"}) {
+    expect_refusal(
+        use_subgroups("other_call", {"--backend", backend}), 1,
+        {"out of step", "rank 3 is in all_reduce (sum) of 20001 x Float in rank 3's subgroup 1",
+         "rank 1 is in all_reduce (max) of 20001 x Float in rank 3's subgroup 1"});
+  }
   expect_ending(use_subgroups_on_two_nodes("other_call"), 1,
                 {"the members of a group have made different collective calls"});
 }
@@ -44,11 +47,14 @@ TEST(Subgroups, ARankThatHasEndedIsNamed) {
 
 // The stuck rank has made more calls than two of the ranks that wait for it.
 TEST(Subgroups, AHangIsBlamedOnTheRankThatIsBehindInItsGroup) {
-  const auto result = use_subgroups("hang", {"--hang-timeout", "4s"});
-  EXPECT_EQ(result.code, 124);
-  EXPECT_THAT(result.output,
-              ContainsRegex("root cause: rank 3 on [^ ]+ is stuck after all_reduce .* "
-                            "wait for it, as rank 1 does in .* subgroup 1"));
+  for (const char* backend : {"shm", "gloo"}) {
+    const auto result = use_subgroups("hang", {"--hang-timeout", "4s", "--backend", backend});
+    EXPECT_EQ(result.code, 124);
+    EXPECT_THAT(result.output,
+                ContainsRegex("root cause: rank 3 on [^ ]+ is stuck after all_reduce .* "
+                              "subgroup 1, at step 0, and the others wait for it, "
+                              "as rank 1 does in .* subgroup 1"));
+  }
 }
 
 TEST(Subgroups, BothEndsOfAMessageMustAgree) {

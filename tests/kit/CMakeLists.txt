@@ -22,7 +22,7 @@ function(add_moved_kit_test stage)
 endfunction()
 # Other tests run every suite of on_every_rank. Here are those that read the kit's own files.
 add_moved_kit_test(one --only check Checkpoints StoredModel Weights example.* profile)
-add_moved_kit_test(two --only resume.* example.* mesh.tensor)
+add_moved_kit_test(two --only resume.* example.* mesh.tensor Context)
 # torch.compile takes minutes for the larger models, so here it gets the smallest.
 add_moved_kit_test(speed --only gpt2.split gpt2.sharded gpt2.fsdp2 gpt2.losses
   resnet50.whole resnet50.tuned resnet50.losses mlp.whole mlp.compile mlp.losses)

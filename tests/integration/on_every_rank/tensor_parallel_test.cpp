@@ -6,6 +6,7 @@
 #include "tests/integration/on_every_rank/shared_dir.h"
 #include "tests/integration/parallel_net.h"
 #include "tests/support/error_from.h"
+#include "tests/support/numbered_shards.h"
 
 namespace {
 
@@ -301,6 +302,36 @@ TEST(TensorParallel, TheLoaderGivesAGroupOneSliceWithTheSameRandomTransforms) {
     seen.push_back(torch::cat(mesh().data.all_gather(batch.target)).cpu());
   }
   EXPECT_TRUE(std::get<0>(torch::cat(seen).sort()).equal(torch::arange(19)));
+}
+
+TEST(TensorParallel, AStreamGivesAGroupOneSlice) {
+  const NumberedShards shards{{5, 9, 7}};
+  const auto as_example = [](std::int64_t number) {
+    return torch::data::Example<>(torch::tensor(number), torch::tensor(number));
+  };
+  auto loader = ctx().loader(shards.stream(/*knows_lengths=*/false).map(as_example),
+                             {.global_batch_size = 9, .shuffle = true});
+  std::vector<torch::Tensor> seen;
+  for (const auto& batch : loader) {
+    for (const auto& theirs : mesh().tensor.all_gather(batch.data)) {
+      EXPECT_TRUE(near(theirs, batch.data, 0));
+    }
+    seen.push_back(torch::cat(mesh().data.all_gather(batch.target)).cpu());
+  }
+  EXPECT_TRUE(std::get<0>(torch::cat(seen).sort()).equal(torch::tensor(shards.samples())));
+}
+
+TEST(TensorParallel, SyncBatchNormCountsEachSampleOnce) {
+  const ddplaunch::SyncBatchNorm norm(ctx(), 5);
+  const torch::nn::BatchNorm1d alone(5);
+  alone.ptr()->to(ctx().device());
+  ctx().replicate(norm);
+  const auto all = shared_randn({7, 5});
+  const auto own = ctx().scatter(all);
+  ctx().backward(mean_loss(norm.ptr()->forward(own).exp()), {.weight = own.size(0)});
+  mean_loss(alone.ptr()->forward(all).exp()).backward();
+  EXPECT_TRUE(near(norm->running_var, alone->running_var, 1e-5));
+  EXPECT_TRUE(near(norm->weight.grad(), alone->weight.grad(), 1e-3));
 }
 
 TEST(TensorParallel, RefusesWhatCannotWork) {
